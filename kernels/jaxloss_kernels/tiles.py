@@ -1,0 +1,117 @@
+"""The contract between row arithmetic and the back ends that run it.
+
+Arithmetic is elementwise and knows nothing of tile sizes. A back end fetches tiles, reduces them
+over the classes and stores them, and knows nothing of losses.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+Row = Any
+"""A pytree of per-row arrays and scalars."""
+
+Sums = dict[str, Array]
+
+
+class Math(NamedTuple):
+    """The functions that a back end may lack, or have a quicker form of."""
+
+    exp: Callable[[Array], Array] = jnp.exp
+    tanh: Callable[[Array], Array] = jnp.tanh
+    log1p: Callable[[Array], Array] = jnp.log1p
+    stop_gradient: Callable[[Array], Array] = lax.stop_gradient
+
+
+class Operands(NamedTuple):
+    """What a pass reads. `wide["logits"]` is always there and has the full shape."""
+
+    wide: dict[str, Array]  # [*rows, classes]; a boolean mask may have size-1 axes
+    row: Row  # leaves are [*rows] or scalars, float32 or int32 (float64 on XLA)
+    label: Array | None = None  # int32 [*rows]: one marked column, or out of range for none
+
+
+class Tile(NamedTuple):
+    """A piece of the operands, with everything broadcastable to the piece's shape."""
+
+    wide: dict[str, Array]  # in their stored types
+    row: Row
+    column: Array  # int32 index along the class axis
+    is_label: Array | bool
+    math: Math
+
+
+class Summary(NamedTuple):
+    """The mergeable statistics of some of a row's classes."""
+
+    shift: Array | None
+    sums: Sums
+
+
+class Fold(NamedTuple):
+    """A reduction over the classes: the maximum of `peak`, then the sums of `terms` given it.
+
+    `rescale(summary, shift, row, math)` restates sums for a shift no lower than their own. It is
+    None where the terms do not depend on the shift. A shift over no class is `lowest(dtype)`.
+    """
+
+    terms: Callable[[Tile, Any], Sums]
+    peak: Callable[[Tile], Array] | None = None
+    rescale: Callable[[Summary, Array, Row, Math], Sums] | None = None
+
+
+class Write(NamedTuple):
+    """An elementwise result of the logits' shape, rounded to `dtype` when it is stored."""
+
+    values: Callable[[Tile], Array]
+    dtype: DTypeLike
+    replaces: str | None = None  # a wide operand whose buffer the result may take over
+
+
+Prepare = Callable[[Summary, Row, Math], Row]
+"""Turns a whole row's summary into the `Tile.row` of the write that follows."""
+
+
+class Backend(Protocol):
+    """The three passes from which every function is built."""
+
+    def fold(self, fold: Fold, operands: Operands) -> Summary:
+        """Reduce each row."""
+
+    def write(self, write: Write, operands: Operands) -> Array:
+        """Map each element."""
+
+    def fold_and_write(
+        self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
+    ) -> tuple[Summary, Array]:
+        """Reduce each row and then map it, reading it once where it can be held."""
+
+
+def lowest(dtype: DTypeLike) -> float:
+    """The identity of a maximum."""
+    return -jnp.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).min
+
+
+def restate(fold: Fold, summary: Summary, shift: Array | None, row: Row, math: Math) -> Sums:
+    """The sums of `summary` as they would be had they been taken with `shift`."""
+    if fold.rescale is None or shift is None:
+        return summary.sums
+    return fold.rescale(summary, shift, row, math)
+
+
+def merge(fold: Fold, first: Summary, second: Summary, row: Row, math: Math) -> Summary:
+    """The summary of two disjoint sets of classes."""
+    shift = jax.tree.map(jnp.maximum, first.shift, second.shift)
+    restated = (restate(fold, part, shift, row, math) for part in (first, second))
+    return Summary(shift, jax.tree.map(jnp.add, *restated))
+
+
+def merge_stacked(fold: Fold, parts: Summary, row: Row) -> Summary:
+    """`merge` for any number of summaries, stacked along their first axis."""
+    shift = jax.tree.map(lambda shifts: shifts.max(0), parts.shift)
+    sums = restate(fold, parts, shift, row, Math())
+    return Summary(shift, {name: part.sum(0, dtype=part.dtype) for name, part in sums.items()})
