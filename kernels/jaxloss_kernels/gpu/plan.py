@@ -1,0 +1,96 @@
+"""How rows are dealt out to threads."""
+
+from typing import NamedTuple
+
+from jaxloss_kernels.gpu.threads import WARP, WARPGROUP
+
+_ACCESS_BYTES = 16
+_LINE_BYTES = 128
+_MOST_RUNS = 4
+_MOST_CLUSTER_BLOCKS = 8  # the portable limit
+_BLOCK = 256
+# Three such blocks fit on a Hopper multiprocessor, so one loads while another computes.
+_SHELF_BYTES = 72 * 1024
+
+
+class Plan(NamedTuple):
+    """A team of `blocks` thread blocks takes one row or several, with `lanes` threads to each.
+
+    In each of `steps` steps a thread takes `runs` runs of `length` elements.
+    """
+
+    lanes: int
+    length: int
+    runs: int
+    steps: int = 1
+    block: int = WARPGROUP
+    blocks: int = 1
+    alignment: int = 1  # a row's first step starts at a multiple of this in the flat array
+    shelved: bool = False  # whether the row waits in shared memory between fold and write
+
+    @property
+    def team(self) -> int:
+        return self.block * self.blocks
+
+    @property
+    def rows_per_team(self) -> int:
+        return self.team // self.lanes
+
+    @property
+    def warps_per_row(self) -> int:
+        return self.lanes // WARP
+
+
+class Work(NamedTuple):
+    """All that a plan depends on."""
+
+    rows: int
+    classes: int
+    read_sizes: tuple[int, ...]  # bytes per element of each full-sized operand
+    write_size: int  # 0 if nothing is written
+    folds: bool
+    has_clusters: bool
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _power_of_two_from(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def choose_plan(work: Work) -> Plan:
+    """Keep a row in registers if it fits, else in shared memory, else read it twice."""
+    length, alignment = _access(work)
+    # A row that starts off a boundary reaches into runs that are partly its neighbours'.
+    slack = alignment - length if work.classes % alignment else 0
+    count = max(1, (work.classes + slack) // length)
+    most_runs = _MOST_RUNS * (2 if length == 1 else 1)
+    lanes = _power_of_two_from(ceil_div(count, most_runs))
+    if lanes <= _BLOCK:
+        block = max(lanes, WARPGROUP)
+        return Plan(lanes, length, ceil_div(count, lanes), block=block, alignment=alignment)
+
+    blocks, shelved = 1, False
+    if not work.folds:
+        blocks = ceil_div(count, _BLOCK * most_runs)
+    elif work.write_size:
+        row_bytes = count * length * sum(work.read_sizes)
+        needed = _power_of_two_from(ceil_div(row_bytes, _SHELF_BYTES))
+        most_blocks = _MOST_CLUSTER_BLOCKS if work.has_clusters else 1
+        blocks, shelved = min(needed, most_blocks), needed <= most_blocks and length >= 4
+    lanes = _BLOCK * blocks
+    steps = ceil_div(count, lanes * most_runs)
+    runs = ceil_div(count, lanes * steps)
+    return Plan(lanes, length, runs, steps, _BLOCK, blocks, alignment, shelved and steps > 1)
+
+
+def _access(work: Work) -> tuple[int, int]:
+    """The elements in a run, and the boundary at which a row's runs start."""
+    widest = max(*work.read_sizes, work.write_size)
+    length = _ACCESS_BYTES // widest
+    if work.classes < 16 * length:
+        # Odd ends would be much of so narrow a row: take shorter runs that divide it.
+        length = min(length, work.classes & -work.classes)
+    return length, length
