@@ -1,0 +1,44 @@
+"""Devices, fixtures and settings that every test file shares."""
+
+import jax
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+# Every example compiles a program, so there is no deadline, and shrinking would take minutes.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("helpers", "cases")
+
+INTERPRETERS = ["gpu_interpret", "tpu_interpret"]
+needs_interpreters = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 2), reason="the Pallas interpreters need JAX 0.11.2"
+)
+_interpreters = [pytest.param(name, marks=needs_interpreters) for name in INTERPRETERS]
+
+
+@pytest.fixture(params=["xla", *_interpreters])
+def implementation(request):
+    """Each back end that runs without an accelerator."""
+    return request.param
+
+
+@pytest.fixture(params=_interpreters)
+def interpreter(request):
+    """Each Pallas back end, in its interpreter."""
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
