@@ -19,7 +19,7 @@ def run(job: Job, operands: Operands, interpret: bool) -> Outputs:
         return launch(job, operands, interpret)
 
     @unbatched.def_vmap
-    def batched(size: int, is_batched: list[Operands], operands: Operands) -> tuple[Outputs, Any]:
+    def batched(size: int, is_batched: list[Any], operands: Operands) -> tuple[Outputs, Any]:
         (mapped,) = is_batched
         rows = operands.wide["logits"].shape[-2]
 

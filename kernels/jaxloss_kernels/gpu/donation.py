@@ -29,7 +29,7 @@ def knowing_donation(call: Callable[[Any, bool], Any], operands: Any, replaced: 
     results, result_structure = jax.tree.flatten(jax.eval_shape(lambda: call(operands, False)))
 
     def flat_call(in_place: bool, *leaves: Array) -> list[Array]:
-        return jax.tree.leaves(call(structure.unflatten(leaves), in_place))
+        return jax.tree.leaves(call(jax.tree.unflatten(structure, leaves), in_place))
 
     outputs = _deferred_p.bind(
         *leaves,
@@ -38,7 +38,7 @@ def knowing_donation(call: Callable[[Any, bool], Any], operands: Any, replaced: 
         size=replaced.size,
         dtype=replaced.dtype,
     )
-    return result_structure.unflatten(outputs)
+    return jax.tree.unflatten(result_structure, outputs)
 
 
 def _is_donated(module: ir.Module, size: int, dtype: Any) -> bool:

@@ -1,7 +1,6 @@
 """`Threads` on a GPU."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +30,7 @@ from jaxloss_kernels.gpu.threads import WARP, Reduction, Ref, Span
 from jaxloss_kernels.tiles import lowest
 
 
-def _access(size: int, first: int) -> tuple[str, str, list[ir.Type]]:
+def _access(size: int, first: int) -> tuple[str, str, list[ir.IntegerType]]:
     """For `size` bytes: the instruction's suffix, its operands from `first` on, their types."""
     if size < 4:
         return f"u{8 * size}", f"${first}", [integer(16)]
@@ -56,9 +55,11 @@ def _read(
     return [is_set(byte) for byte in repack(words, integer(8))[:count]]
 
 
-def _addresses(ref: Ref, base: Register, row: Register, starts: list[Register]) -> list[Register]:
+def _addresses(
+    ref: Ref, base: Register, row: list[Register], starts: list[Register]
+) -> list[Register]:
     size = ref.dtype.itemsize
-    first = offset(base, row, ref.shape[1] * size)
+    first = offset(base, row[0], ref.shape[1] * size)
     return [offset(first, start, size) for start in starts]
 
 
@@ -110,7 +111,7 @@ class HardwareThreads:
     def _load(self, space: str, ref: Ref, dtype: Any, span: Span, at_once: int) -> Array:
         def emit(base: Register, row: Any, starts: Any, active: Any) -> list[Register]:
             scalars = []
-            for address, flag in zip(_addresses(ref, base, *row, starts), active, strict=True):
+            for address, flag in zip(_addresses(ref, base, row, starts), active, strict=True):
                 for place in range(0, span.length, at_once):
                     part = offset(address, mgpu.c(place, address.type), dtype.itemsize)
                     scalars += _read(space, part, flag, dtype, at_once)
@@ -121,7 +122,7 @@ class HardwareThreads:
     def store(self, ref: Ref, span: Span, tile: Array) -> None:
         def emit(base: Register, row: Any, starts: Any, active: Any, scalars: Any) -> None:
             suffix, operands, kinds = _access(span.length * ref.dtype.itemsize, 2)
-            addresses = _addresses(ref, base, *row, starts)
+            addresses = _addresses(ref, base, row, starts)
             for flag, address, run in zip(
                 active, addresses, _runs(scalars, span.length), strict=True
             ):
@@ -144,8 +145,8 @@ class HardwareThreads:
 
         def emit(base: Register, shelf_base: Register, *values: Any) -> None:
             row, starts, active, slot, slot_starts = values
-            sources = _addresses(ref, base, *row, starts)
-            targets = _addresses(shelf, shelf_base, *slot, slot_starts)
+            sources = _addresses(ref, base, row, starts)
+            targets = _addresses(shelf, shelf_base, slot, slot_starts)
             for operands in zip(active, targets, sources, strict=True):
                 ptx(code, operands)
 
@@ -202,8 +203,8 @@ class HardwareThreads:
             barrier = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
 
         def emit(base: Register, warp: Any, lane: Any, posts: Any, values: Any) -> None:
-            for index, value in zip(itertools.count(), values):
-                (address,) = _addresses(board, base, mgpu.c(index, base.type), warp)
+            for index, value in enumerate(values):
+                (address,) = _addresses(board, base, [mgpu.c(index, base.type)], warp)
                 ptx(post, [*posts, address, value, *lane])
             ptx(barrier, [])
 

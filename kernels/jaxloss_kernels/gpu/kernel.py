@@ -214,7 +214,8 @@ class RowKernel:
         if self.plan.warps_per_row <= 1:
             return summary
         scalars, structure = jax.tree.flatten(summary)
-        posted = map(structure.unflatten, self.threads.exchange(scalars, self.memory.board))
+        exchanged = self.threads.exchange(scalars, self.memory.board)
+        posted = [jax.tree.unflatten(structure, leaves) for leaves in exchanged]
         summary = functools.reduce(lambda a, b: merge(fold, a, b, row, self.math), posted)
         return self._merge_in_warp(fold, row, summary, min(self.plan.warps_per_row, WARP))
 

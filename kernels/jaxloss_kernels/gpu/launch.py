@@ -99,8 +99,8 @@ def _call(job: Job, interpret: bool, operands: Operands, in_place: bool) -> Outp
     ledger = jax.new_ref(empty_ledger(plan, *shape)) if interpret else None
 
     def row_kernel(*refs: Ref, board: Ref | None = None, **shelves: Ref) -> None:
-        wide, row, label = in_structure.unflatten(refs[: len(inputs)])
-        summary, result = out_structure.unflatten(refs[len(inputs) :])
+        wide, row, label = jax.tree.unflatten(in_structure, refs[: len(inputs)])
+        summary, result = jax.tree.unflatten(out_structure, refs[len(inputs) :])
         result = next(iter(taken_over.values()), result)
         memory = Memory(Operands(wide | taken_over, row, label), summary, result, shelves, board)
         running = InterpretedThreads(plan, result, ledger) if interpret else threads
@@ -114,7 +114,7 @@ def _call(job: Job, interpret: bool, operands: Operands, in_place: bool) -> Outp
     )(*inputs)
     if ledger is not None:
         jax.debug.callback(raise_faults, jax.ref.freeze(ledger))
-    summary, result = out_structure.unflatten(outputs)
+    summary, result = jax.tree.unflatten(out_structure, outputs)
     for ref in taken_over.values():
         result = jax.ref.freeze(ref)
     return jax.tree.map(jnp.ravel, summary), result

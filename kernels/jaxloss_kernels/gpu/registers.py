@@ -14,7 +14,6 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
@@ -24,7 +23,7 @@ Register = Any
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f"}
 
 
-def integer(bits: int) -> ir.Type:
+def integer(bits: int) -> ir.IntegerType:
     return ir.IntegerType.get_signless(bits)
 
 
@@ -34,6 +33,7 @@ def ptx(
     """Emit `code`, in which `$0`, `$1`... are the outputs and then the inputs."""
     constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in outputs]
     constraints += [_CONSTRAINTS[str(value.type)] for value in inputs]
+    result_type: ir.Type
     if len(outputs) > 1:
         result_type = llvm.StructType.get_literal(list(outputs))
     else:
@@ -90,7 +90,7 @@ def per_thread(
     emit: Callable[..., Sequence[Register] | None],
     refs: Sequence[Ref],
     values: Sequence[Any],
-    dtype: DTypeLike | None = None,
+    dtype: Any = None,
     count: int = 1,
 ) -> Any:
     """Call `emit` at lowering with each ref's address and a list of each value's registers.
