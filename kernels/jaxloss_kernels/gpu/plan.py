@@ -1,5 +1,6 @@
 """How rows are dealt out to threads."""
 
+import math
 from typing import NamedTuple
 
 from jaxloss_kernels.gpu.threads import WARP, WARPGROUP
@@ -64,8 +65,8 @@ def choose_plan(work: Work) -> Plan:
     """Keep a row in registers if it fits, else in shared memory, else read it twice."""
     length, alignment = _access(work)
     # A row that starts off a boundary reaches into runs that are partly its neighbours'.
-    slack = alignment - length if work.classes % alignment else 0
-    count = max(1, (work.classes + slack) // length)
+    slack = alignment - math.gcd(work.classes, alignment)
+    count = (work.classes + slack) // length
     most_runs = _MOST_RUNS * (2 if length == 1 else 1)
     lanes = _power_of_two_from(ceil_div(count, most_runs))
     if lanes <= _BLOCK:
@@ -92,5 +93,5 @@ def _access(work: Work) -> tuple[int, int]:
     length = _ACCESS_BYTES // widest
     if work.classes < 16 * length:
         # Odd ends would be much of so narrow a row: take shorter runs that divide it.
-        length = min(length, work.classes & -work.classes)
+        length = math.gcd(length, work.classes)
     return length, length
