@@ -18,13 +18,38 @@ Row = Any
 Sums = dict[str, Array]
 
 
+def _indicator(condition: Array, like: Array) -> Array:
+    return jnp.where(condition, jnp.ones((), like.dtype), jnp.zeros((), like.dtype))
+
+
+def _map_finite(function: Callable[[Array], Array], x: Array, slope: Array | float) -> Array:
+    absent = x == -jnp.inf
+    return jnp.where(absent, x * slope, function(jnp.where(absent, 0.0, x)))
+
+
+def _product(weight: Array, value: Array) -> Array:
+    return weight * jnp.where((weight == 0) & (value == -jnp.inf), 0.0, value)
+
+
 class Math(NamedTuple):
-    """The functions that a back end may lack, or have a quicker form of."""
+    """The functions that a back end may lack, or have a quicker form of.
+
+    The defaults are safe to differentiate to any order.
+    """
 
     exp: Callable[[Array], Array] = jnp.exp
     tanh: Callable[[Array], Array] = jnp.tanh
     log1p: Callable[[Array], Array] = jnp.log1p
     stop_gradient: Callable[[Array], Array] = lax.stop_gradient
+    # Comparisons as 1.0 or 0.0. The two sides are never both infinite.
+    greater: Callable[[Any, Any], Array] = lambda a, b: _indicator(a > b, a - b)
+    at_least: Callable[[Any, Any], Array] = lambda a, b: _indicator(a >= b, a - b)
+    # Finite values, with 0 in the label's column.
+    off_label: Callable[["Tile", Array], Array] = lambda tile, x: jnp.where(tile.is_label, 0.0, x)
+    # `function(x)`, except that -inf stays -inf, where the derivative is taken to be `slope`.
+    map_finite: Callable[[Callable[[Array], Array], Array, Any], Array] = _map_finite
+    # A weight times a value that is at most 0, with 0 * -inf = 0.
+    product: Callable[[Array, Array], Array] = _product
 
 
 class Operands(NamedTuple):
@@ -57,11 +82,14 @@ class Fold(NamedTuple):
 
     `rescale(summary, shift, row, math)` restates sums for a shift no lower than their own. It is
     None where the terms do not depend on the shift. A shift over no class is `lowest(dtype)`.
+    `at_label` gives terms that are nonzero in the label's column alone. They are gathered, so back
+    ends ignore them.
     """
 
     terms: Callable[[Tile, Any], Sums]
     peak: Callable[[Tile], Array] | None = None
     rescale: Callable[[Summary, Array, Row, Math], Sums] | None = None
+    at_label: Callable[[Tile], Sums] | None = None
 
 
 class Write(NamedTuple):
@@ -94,6 +122,20 @@ class Backend(Protocol):
 def lowest(dtype: DTypeLike) -> float:
     """The identity of a maximum."""
     return -jnp.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).min
+
+
+def presence(tile: Tile) -> Array | None:
+    """Which classes are neither masked nor padding. None stands for all of them."""
+    present = tile.wide.get("where")
+    if "num_classes" in tile.row:
+        real = tile.column < tile.row["num_classes"]
+        present = real if present is None else present & real
+    return present
+
+
+def accumulator_type(*dtypes: DTypeLike) -> DTypeLike:
+    """The type in which statistics of such inputs are kept."""
+    return jnp.float64 if any(dtype == jnp.float64 for dtype in dtypes) else jnp.float32
 
 
 def restate(fold: Fold, summary: Summary, shift: Array | None, row: Row, math: Math) -> Sums:

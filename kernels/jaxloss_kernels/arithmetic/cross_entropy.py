@@ -1,0 +1,217 @@
+"""Cross-entropy: its statistics, its row loss and its gradient.
+
+With `d` a logit's gap from the shift and `e = exp(d)`, a row is described by these sums:
+
+    rest, ties       of e, with the leading term apart (see `normalizer`)
+    label_logit      the raw logit of an integer label
+    mass, fit        of dense targets t, and of t * d; `negative` is below 0 if any t is
+    count, depth     of present classes, and of their d, for label smoothing
+    whole, moment    of e and of e * d, for the entropy
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss_kernels.arithmetic import ranking
+from jaxloss_kernels.arithmetic.normalizer import (
+    exponential_terms,
+    finite,
+    gap,
+    is_present,
+    logits,
+    rescale_exponentials,
+    scaled_logit,
+    settle,
+    shift_of,
+    total_beyond_one,
+    unscale,
+    widened,
+)
+from jaxloss_kernels.arithmetic.objective import FoldClasses, Measured
+from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Sums, Tile
+
+# Keeps `depth` finite when classes are masked with the lowest finite number.
+DEPTH_UNIT = 2.0**24
+
+
+class Totals(NamedTuple):
+    """What follows from a row's sums."""
+
+    total: Array  # the sum of exponentials; 1 for a row with no class
+    log_total: Array
+    loss: Array  # the plain cross-entropy
+    miss: Array  # 1 less the leading class's probability
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """Outputs the row's loss and, with `entropy`, its entropy. Options are entries of the row."""
+
+    dense: bool = False
+    entropy: bool = False
+    statistics: bool = False
+
+    def single_fold(self) -> Fold:
+        at_label = None if self.dense else ranking.label_logit
+        return Fold(self._terms, logits, self._rescale, at_label)
+
+    def _terms(self, tile: Tile, shift: Array) -> Sums:
+        math, x, shift = tile.math, logits(tile), finite(shift)
+        distance = gap(x, shift, tile.row, math)
+        exponential = math.exp(distance)
+        terms = exponential_terms(tile, x, shift, exponential, "maximum" if self.dense else "label")
+        if self.dense:
+            targets = widened(tile, "targets")
+            terms["mass"] = targets
+            terms["negative"] = jnp.minimum(targets, 0.0)
+            terms["fit"] = math.product(targets, distance)
+        if "label_smoothing" in tile.row:
+            terms["count"] = is_present(x, math)
+            terms["depth"] = finite(distance) * (1 / DEPTH_UNIT) * terms["count"]
+        if self.entropy:
+            terms["whole"] = exponential
+            terms["moment"] = exponential * finite(distance)
+        return terms
+
+    def _rescale(self, summary: Summary, shift: Array, row: Row, math: Math) -> Sums:
+        old, sums = summary.sums, rescale_exponentials(summary, shift, row, math)
+        step = finite(gap(shift_of(summary), finite(shift), row, math))
+        if self.dense:
+            sums["fit"] += old["mass"] * step
+        if "depth" in sums:
+            sums["depth"] += old["count"] * (step * (1 / DEPTH_UNIT))
+        if self.entropy:
+            factor = math.exp(step)
+            sums["moment"] = factor * old["moment"] + (factor * step) * old["whole"]
+            sums["whole"] = factor * old["whole"]
+        return sums
+
+    def _totals(self, summary: Summary, row: Row, math: Math) -> Totals:
+        sums = summary.sums
+        if self.dense:
+            beyond = total_beyond_one(summary)
+            log_total = math.log1p(beyond)
+            miss = beyond / (1 + beyond)
+            return Totals(1 + beyond, log_total, sums["mass"] * log_total - sums["fit"], miss)
+        label_gap = gap(sums["label_logit"], shift_of(summary), row, math)
+        total = settle(sums["rest"] + math.exp(label_gap), summary, empty=1.0)
+        # A label near the top may have a tiny loss, which only log1p resolves.
+        near = (label_gap > -1) & (total == total)
+        small_loss = math.log1p(sums["rest"] * math.exp(-jnp.where(near, label_gap, 0.0)))
+        log_total = jnp.where(near, small_loss + label_gap, jnp.log(total))
+        miss = jnp.where(label_gap == -jnp.inf, total, sums["rest"]) / total
+        return Totals(total, log_total, jnp.where(near, small_loss, log_total - label_gap), miss)
+
+    def _logsumexp(self, summary: Summary, totals: Totals, row: Row, math: Math) -> Array:
+        """0 for a row with no class, which so has no z-loss."""
+        shift = settle(shift_of(summary), summary, empty=0.0)
+        return scaled_logit(shift, row, math) + totals.log_total
+
+    def _has_target(self, summary: Summary, value: Array) -> Array:
+        """`value`, or 0 in rows whose dense target is all zero."""
+        return jnp.where(summary.sums["mass"] == 0, 0.0, value) if self.dense else value
+
+    def measure(self, fold_classes: FoldClasses, row: Row) -> Measured:
+        summary = fold_classes(self.single_fold(), row)
+        return {"summary": summary, **self.describe(fold_classes, row, summary)}
+
+    def describe(self, fold_classes: FoldClasses, row: Row, summary: Summary) -> Measured:
+        """Statistics from further passes, which the compiler drops unless they are read."""
+        if not self.statistics:
+            return {}
+        totals = self._totals(summary, row, Math())
+        logsumexp = settle(self._logsumexp(summary, totals, row, Math()), summary, -jnp.inf)
+        if self.dense:
+            row, label_logit = ranking.label_of_targets(fold_classes, row)
+            log_prob = gap(label_logit, shift_of(summary), row, Math()) - totals.log_total
+        else:
+            label_logit, log_prob = summary.sums["label_logit"], -totals.loss
+        prediction, moment = ranking.prediction_and_moment(fold_classes, row, shift_of(summary))
+        rank = ranking.rank(fold_classes, row, label_logit)
+        statistics = {
+            "loss": totals.loss,
+            "log_prob": log_prob,
+            "logsumexp": logsumexp,
+            "entropy": totals.log_total - moment / totals.total,
+            "prediction": prediction,
+            # A row of NaN must not score as correct.
+            "rank": jnp.where(jnp.isnan(totals.total), jnp.iinfo(jnp.int32).max, rank),
+        }
+        return {"statistics": statistics}
+
+    def outputs(self, measured: Measured, row: Row) -> tuple[Array, ...]:
+        summary, math = measured["summary"], Math()
+        totals, sums = self._totals(summary, row, math), summary.sums
+
+        def counted(value: Array) -> Array:
+            return jnp.where(row["counted"] != 0, value, 0.0)
+
+        loss = counted(totals.loss)
+        if "label_smoothing" in row:
+            smoothing = row["label_smoothing"]
+            uniform = totals.log_total - sums["depth"] / jnp.maximum(sums["count"], 1) * DEPTH_UNIT
+            # At full smoothing an absent label has no share in the target.
+            loss = -math.product(1 - smoothing, -loss)
+            loss += smoothing * counted(self._has_target(summary, uniform))
+        if "z_loss" in row:
+            logsumexp = self._has_target(summary, self._logsumexp(summary, totals, row, math))
+            loss += row["z_loss"] * counted(logsumexp) ** 2
+        if self.entropy:
+            return loss, counted(totals.log_total - sums["moment"] / totals.total)
+        return (loss,)
+
+    def coefficients(
+        self, measured: Measured, row: Row, cotangents: tuple[Array, ...], math: Math
+    ) -> Row:
+        summary, of_loss = measured["summary"], cotangents[0]
+        totals, sums = self._totals(summary, row, math), summary.sums
+        of_target = of_loss * (1 - row["label_smoothing"]) if "label_smoothing" in row else of_loss
+        of_mass = of_target * sums["mass"] if self.dense else of_target
+        of_extras = self._has_target(summary, of_loss)
+        live = (of_extras != 0) | (cotangents[-1] != 0) if self.entropy else of_extras != 0
+        found = {
+            "live": jnp.where(live & (row["counted"] != 0), 1.0, 0.0).astype(of_loss.dtype),
+            "shift": shift_of(summary),
+            "pull": of_mass / totals.total,
+            "miss": of_mass * totals.miss,
+        }
+        if self.dense:
+            found |= {"of_target": of_target, "mass": sums["mass"]}
+        spread = []  # multiples of the probabilities that the other terms contribute
+        if "label_smoothing" in row:
+            spread.append(of_extras * row["label_smoothing"])
+            found["floor"] = spread[-1] / jnp.maximum(sums["count"], 1.0)
+        if "z_loss" in row:
+            logsumexp = self._logsumexp(summary, totals, row, math)
+            spread.append(of_extras * 2 * row["z_loss"] * logsumexp)
+        if self.entropy:
+            spread.append(cotangents[1] * sums["moment"] / totals.total)
+            found["tilt"] = -cotangents[1] / totals.total
+        if spread:
+            found["spread"] = sum(spread[1:], spread[0]) / totals.total
+        return found
+
+    def gradient(self, tile: Tile) -> Array:
+        row, x = tile.row, logits(tile)
+        distance = gap(x, row["shift"], row, tile.math)
+        exponential = tile.math.exp(distance)
+        # At the leading class, p - t is taken as (1 - t) - (1 - p), which does not cancel.
+        if self.dense:
+            targets = widened(tile, "targets")
+            gradient = jnp.where(
+                x == row["shift"],
+                row["of_target"] * (row["mass"] - targets) - row["miss"],
+                row["pull"] * exponential - row["of_target"] * targets,
+            )
+        else:
+            gradient = jnp.where(tile.is_label, -row["miss"], row["pull"] * exponential)
+        if "spread" in row:
+            gradient += row["spread"] * exponential
+        if "tilt" in row:
+            gradient += row["tilt"] * (exponential * finite(distance))
+        if "floor" in row:
+            gradient -= jnp.where(x == -jnp.inf, 0.0, row["floor"])
+        return jnp.where(row["live"] != 0, unscale(gradient, x, tile), 0.0)

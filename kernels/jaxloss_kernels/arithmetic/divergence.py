@@ -1,0 +1,125 @@
+"""Divergences between a student's `logits` and a `teacher`'s: KL both ways and Jensen-Shannon."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss_kernels.arithmetic.normalizer import (
+    SERIES_RADIUS,
+    exp_excess,
+    gap,
+    logits,
+    normalizer_fold,
+    settle,
+    shift_of,
+    unscale,
+)
+from jaxloss_kernels.arithmetic.objective import FoldClasses, Measured
+from jaxloss_kernels.tiles import Fold, Math, Row, Sums, Tile
+
+
+class Distribution(NamedTuple):
+    probability: Array
+    log: Array  # finite: 0 stands in where the class is absent
+    absent: Array
+
+
+def _scaling(row: Row, name: str) -> Row:
+    """The row as the normalizer of `name` sees it: the teacher has a cap of its own."""
+    if name == "logits":
+        return row
+    seen = {key: value for key, value in row.items() if key != "softcap"}
+    return {**seen, "softcap": row["teacher_softcap"]} if "teacher_softcap" in row else seen
+
+
+def _distribution(tile: Tile, name: str) -> Distribution:
+    shift, log_total = tile.row[f"{name}_shift"], tile.row[f"{name}_log_total"]
+    log = gap(logits(tile, name), shift, _scaling(tile.row, name), tile.math) - log_total
+    absent = log == -jnp.inf
+    return Distribution(tile.math.exp(log), jnp.where(absent, 0.0, log), absent)
+
+
+def _relative_entropy(first: Distribution, second: Distribution) -> Array:
+    """Terms `a log(a / b) - a + b`, which sum to KL(first ‖ second).
+
+    None is negative, so a small divergence is not what is left when large terms cancel.
+    """
+    ratio = first.log - second.log
+    near = jnp.abs(ratio) < SERIES_RADIUS
+    term = jnp.where(
+        near,
+        first.probability * exp_excess(jnp.where(near, -ratio, 0.0)),
+        first.probability * (ratio - 1) + second.probability,
+    )
+    return jnp.where(first.absent, second.probability, jnp.where(second.absent, jnp.inf, term))
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Outputs KL(teacher ‖ student) at `beta` 0, the reverse at 1, and Jensen-Shannon between."""
+
+    beta: float
+
+    def single_fold(self) -> None:
+        return None
+
+    def _mixture(self, student: Distribution, teacher: Distribution, math: Math) -> Distribution:
+        if self.beta in (0, 1):
+            return teacher if self.beta else student
+        # Measured from the likelier of the two, the mixture can neither overflow nor vanish.
+        teacher_leads = student.absent | (~teacher.absent & (teacher.log > student.log))
+        top = jnp.where(teacher_leads, teacher.log, student.log)
+        other = math.exp(jnp.where(teacher_leads, student.log, teacher.log) - top)
+        other = jnp.where(student.absent | teacher.absent, 0.0, other)
+        share = jnp.where(teacher_leads, (1 - self.beta) * (other - 1), self.beta * (other - 1))
+        probability = self.beta * teacher.probability + (1 - self.beta) * student.probability
+        return Distribution(probability, top + math.log1p(share), student.absent & teacher.absent)
+
+    def _terms(self, tile: Tile, _: None) -> Sums:
+        student, teacher = _distribution(tile, "logits"), _distribution(tile, "teacher")
+        mixture = self._mixture(student, teacher, tile.math)
+        terms = {}
+        if self.beta < 1:
+            terms["of_teacher"] = _relative_entropy(teacher, mixture)
+        if self.beta > 0:
+            terms["of_student"] = _relative_entropy(student, mixture)
+        return terms
+
+    def _shares(self) -> dict[str, float]:
+        if self.beta in (0, 1):
+            return {"of_student" if self.beta else "of_teacher": 1.0}
+        return {"of_teacher": self.beta, "of_student": 1 - self.beta}
+
+    def measure(self, fold_classes: FoldClasses, row: Row) -> Measured:
+        measured = {}
+        for name in ("logits", "teacher"):
+            summary = fold_classes(normalizer_fold(None), _scaling(row, name), only=name)
+            measured[f"{name}_shift"] = shift_of(summary)
+            measured[f"{name}_log_total"] = jnp.log(settle(summary.sums["rest"], summary, 1.0))
+        divergences = fold_classes(Fold(self._terms), {**row, **measured}).sums
+        # A teacher with no class teaches nothing, like an all-zero target.
+        return {**measured, **divergences, "taught": jnp.minimum(summary.sums["rest"], 1.0)}
+
+    def outputs(self, measured: Measured, row: Row) -> tuple[Array, ...]:
+        loss = sum(share * measured[name] for name, share in self._shares().items())
+        return (jnp.where((row["counted"] != 0) & (measured["taught"] != 0), loss, 0.0),)
+
+    def coefficients(
+        self, measured: Measured, row: Row, cotangents: tuple[Array, ...], math: Math
+    ) -> Row:
+        scale = jnp.where((row["counted"] != 0) & (measured["taught"] != 0), cotangents[0], 0.0)
+        return {**measured, "scale": scale}
+
+    def gradient(self, tile: Tile) -> Array:
+        student, teacher = _distribution(tile, "logits"), _distribution(tile, "teacher")
+        if self.beta == 0:
+            gradient = student.probability - teacher.probability
+        else:
+            mixture = self._mixture(student, teacher, tile.math)
+            excess = student.log - mixture.log - tile.row["of_student"]
+            gradient = self._shares()["of_student"] * student.probability * excess
+            gradient = jnp.where(student.absent, 0.0, gradient)
+        gradient = unscale(gradient * tile.row["scale"], logits(tile), tile)
+        return jnp.where(tile.row["scale"] != 0, gradient, 0.0)

@@ -1,0 +1,139 @@
+"""From stored logits to the softmax's normalizer.
+
+The shift is the row's largest raw logit, so comparisons with it are exact. The cap and the
+temperature act on the distance from it, and a large common offset costs no accuracy.
+"""
+
+from typing import Literal
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Sums, Tile, accumulator_type, presence
+
+Lead = Literal["label", "maximum"] | None
+"""The term kept out of the sum of exponentials, so that a sum of 1 + 4e-9 survives."""
+
+SERIES_RADIUS = 1 / 8
+
+
+def widened(tile: Tile, name: str) -> Array:
+    """A wide operand in the type of the statistics."""
+    return tile.wide[name].astype(accumulator_type(tile.wide["logits"].dtype))
+
+
+def logits(tile: Tile, name: str = "logits") -> Array:
+    """Raw logits, with -inf for every absent class."""
+    present = presence(tile)
+    values = widened(tile, name)
+    return values if present is None else jnp.where(present, values, -jnp.inf)
+
+
+def finite(x: Array) -> Array:
+    """Raises -inf to the lowest finite number."""
+    return jnp.maximum(x, jnp.finfo(x.dtype).min)
+
+
+def is_present(x: Array, math: Math) -> Array:
+    """1.0 for a logit that takes part, 0.0 for an absent one."""
+    return math.at_least(x, jnp.finfo(x.dtype).min)
+
+
+def gap(x: Array, shift: Array, row: Row, math: Math) -> Array:
+    """How far `x` lies from a finite `shift`, once both are capped and tempered."""
+    if "softcap" not in row and "temperature" not in row:
+        return x - shift
+    heat = 1 / row["temperature"] if "temperature" in row else 1.0
+
+    def scaled(x: Array) -> Array:
+        if "softcap" not in row:
+            return (x - shift) * heat
+        per_cap = 1 / row["softcap"]
+        distance = math.tanh(x * per_cap) - math.tanh(shift * per_cap)
+        # The two tanh may be compiled differently, yet the largest logit's gap must be 0.
+        distance -= math.at_least(x, shift) * math.stop_gradient(distance)
+        return distance * (row["softcap"] * heat)
+
+    return math.map_finite(scaled, x, math.stop_gradient(heat) if "temperature" in row else 1.0)
+
+
+def scaled_logit(x: Array, row: Row, math: Math) -> Array:
+    """A finite raw logit, capped and tempered."""
+    if "softcap" in row:
+        x = row["softcap"] * math.tanh(x / row["softcap"])
+    return x / row["temperature"] if "temperature" in row else x
+
+
+def unscale(gradient: Array, x: Array, tile: Tile) -> Array:
+    """Carries a gradient back through the temperature and the cap to the raw logits `x`."""
+    if "softcap" in tile.row:
+        # 1 - tanh**2 would round to 0 long before the true slope does.
+        reach = jnp.where(x == -jnp.inf, 0.0, jnp.abs(x))
+        decay = tile.math.exp(reach * (-2 / tile.row["softcap"]))
+        gradient *= 4 * decay / ((1 + decay) * (1 + decay))
+    return gradient * (1 / tile.row["temperature"]) if "temperature" in tile.row else gradient
+
+
+def exp_excess(x: Array) -> Array:
+    """`exp(x) - 1 - x` to full relative accuracy, for `|x| <= SERIES_RADIUS`."""
+    last_power = 11 if x.dtype == jnp.float64 else 6
+    series = 1 + x * (1 / last_power)
+    for power in range(last_power - 1, 2, -1):
+        series = 1 + series * x * (1 / power)
+    return series * x * x * 0.5
+
+
+def exponential_terms(tile: Tile, x: Array, shift: Array, exponential: Array, lead: Lead) -> Sums:
+    """`rest` sums the exponentials but for the leading ones, and `ties` counts the maxima."""
+    if lead == "label":
+        return {"rest": tile.math.off_label(tile, exponential)}
+    if lead is None:
+        return {"rest": exponential}
+    # Multiplying by the exponential, which is 1 there, keeps the count differentiable.
+    return {
+        "rest": exponential * tile.math.greater(shift, x),
+        "ties": exponential * tile.math.at_least(x, shift),
+    }
+
+
+def rescale_exponentials(summary: Summary, shift: Array, row: Row, math: Math) -> Sums:
+    """Restates `rest` and `ties` for a new shift, and leaves other sums as they are."""
+    assert summary.shift is not None
+    old, new = finite(summary.shift), finite(shift)
+    factor = math.exp(gap(old, new, row, math))
+    sums = {**summary.sums, "rest": summary.sums["rest"] * factor}
+    if "ties" in sums:
+        ties = sums["ties"] * factor
+        sums["rest"] += jnp.where(old < new, ties, 0.0)
+        sums["ties"] = jnp.where(old < new, 0.0, ties)
+    return sums
+
+
+def normalizer_fold(lead: Lead) -> Fold:
+    """The fold that gives a row's shift and its sum of exponentials."""
+
+    def terms(tile: Tile, shift: Array) -> Sums:
+        x, shift = logits(tile), finite(shift)
+        exponential = tile.math.exp(gap(x, shift, tile.row, tile.math))
+        return exponential_terms(tile, x, shift, exponential, lead)
+
+    return Fold(terms, logits, rescale_exponentials)
+
+
+def total_beyond_one(summary: Summary) -> Array:
+    """The sum of exponentials less 1: 0 for a row with no class, NaN for one that holds +inf."""
+    beyond = summary.sums["rest"] + (summary.sums["ties"] - 1)
+    return settle(beyond, summary, empty=0.0)
+
+
+def settle(value: Array, summary: Summary, empty: float) -> Array:
+    """`value`, or `empty` for a row with no class, or NaN for one that holds +inf."""
+    assert summary.shift is not None
+    no_class = (summary.shift == -jnp.inf) & (value == value)
+    return jnp.where(no_class, empty, jnp.where(summary.shift == jnp.inf, jnp.nan, value))
+
+
+def shift_of(summary: Summary) -> Array:
+    """The finite shift that the summary's sums were taken with."""
+    assert summary.shift is not None
+    return finite(summary.shift)

@@ -1,0 +1,66 @@
+"""Statistics that need a row's merged maximum or label, and so take a pass of their own."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss_kernels.arithmetic.normalizer import finite, gap, logits, widened
+from jaxloss_kernels.arithmetic.objective import FoldClasses
+from jaxloss_kernels.tiles import Fold, Row, Sums, Tile
+
+MOST_RANKED_CLASSES = 2**24
+"""Columns are counted in floating point, where float32 is exact up to here."""
+
+
+def label_logit(tile: Tile) -> Sums:
+    """A fold's `at_label`."""
+    return {"label_logit": logits(tile)}
+
+
+def _no_terms(tile: Tile, shift: Array | None) -> Sums:
+    return {}
+
+
+def _first_maximum_key(tile: Tile, x: Array) -> Array:
+    """Peaks at the first class that reaches `row["top"]`, where it is minus that class's index."""
+    column = tile.column.astype(x.dtype) + tile.row["first_column"].astype(x.dtype)
+    return tile.math.greater(tile.row["top"], x) * -float(MOST_RANKED_CLASSES) - column
+
+
+def _index_of(key: Array | None) -> Array:
+    assert key is not None
+    return jnp.where(key > -MOST_RANKED_CLASSES, -key, 0).astype(jnp.int32)
+
+
+def prediction_and_moment(fold_classes: FoldClasses, row: Row, shift: Array) -> tuple[Array, Array]:
+    """The first maximum, and the sum of `exp(gap) * gap`."""
+
+    def terms(tile: Tile, _: Array) -> Sums:
+        distance = gap(logits(tile), tile.row["top"], tile.row, tile.math)
+        return {"moment": tile.math.exp(distance) * finite(distance)}
+
+    fold = Fold(terms, peak=lambda tile: _first_maximum_key(tile, logits(tile)))
+    summary = fold_classes(fold, {**row, "top": shift}, only="logits")
+    return _index_of(summary.shift), summary.sums["moment"]
+
+
+def rank(fold_classes: FoldClasses, row: Row, label_logit: Array) -> Array:
+    """How many classes come before the label, with ties going to the lower index."""
+
+    def terms(tile: Tile, _: None) -> Sums:
+        math, x, mark = tile.math, finite(logits(tile)), tile.row["mark"]
+        earlier = math.greater(tile.row["label"].astype(x.dtype), tile.column.astype(x.dtype))
+        ahead = jnp.maximum(math.greater(x, mark), math.at_least(x, mark) * earlier)
+        return {"rank": ahead}
+
+    summary = fold_classes(Fold(terms), {**row, "mark": finite(label_logit)}, only="logits")
+    return summary.sums["rank"].astype(jnp.int32)
+
+
+def label_of_targets(fold_classes: FoldClasses, row: Row) -> tuple[Row, Array]:
+    """The row with its dense targets' first maximum as its label, and that label's logit."""
+    top = fold_classes(Fold(_no_terms, lambda tile: widened(tile, "targets")), row).shift
+    first = Fold(_no_terms, lambda tile: _first_maximum_key(tile, widened(tile, "targets")))
+    label = _index_of(fold_classes(first, {**row, "top": top}).shift)
+    row = {**row, "label": label - row["first_column"]}
+    picked = fold_classes(Fold(_no_terms, at_label=label_logit), row, only="logits")
+    return row, picked.sums["label_logit"]

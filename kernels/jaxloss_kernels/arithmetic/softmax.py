@@ -1,0 +1,81 @@
+"""Softmax and log-softmax, and their pullbacks, as fold-then-write passes."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxloss_kernels.arithmetic.normalizer import (
+    SERIES_RADIUS,
+    exp_excess,
+    logits,
+    normalizer_fold,
+    settle,
+    shift_of,
+    total_beyond_one,
+    widened,
+)
+from jaxloss_kernels.tiles import Fold, Math, Prepare, Row, Summary, Sums, Tile, Write
+
+
+class RowPass(NamedTuple):
+    """The arguments of `Backend.fold_and_write`."""
+
+    fold: Fold
+    prepare: Prepare
+    write: Write
+
+
+def normalizer(summary: Summary, row: Row, math: Math) -> Row:
+    """What `normalized` needs to know of a row."""
+    if "ties" in summary.sums:
+        return {"shift": shift_of(summary), "log_total": math.log1p(total_beyond_one(summary))}
+    return {"shift": shift_of(summary), "share": 1 / settle(summary.sums["rest"], summary, 1.0)}
+
+
+def normalized(tile: Tile) -> Array:
+    """Probabilities or their logarithms, whichever `tile.row` was prepared for.
+
+    With no normalizer in the row, the tile holds them already.
+    """
+    if "shift" not in tile.row:
+        return widened(tile, "logits")
+    gap = logits(tile) - tile.row["shift"]
+    if "share" in tile.row:
+        return tile.math.exp(gap) * tile.row["share"]
+    return gap - tile.row["log_total"]
+
+
+def forward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
+    """Reads `logits` and `where`."""
+    fold = normalizer_fold("maximum" if logarithmic else None)
+    return RowPass(fold, normalizer, Write(normalized, dtype, replaces="logits"))
+
+
+def backward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
+    """Reads `cotangent`, and as `logits` either the forward pass's output or its input."""
+
+    def cotangent(tile: Tile, output: Array) -> Array:
+        # An absent class's cotangent is often NaN or infinite, as under log(p) or p * log(p).
+        absent = output == (-jnp.inf if logarithmic else 0.0)
+        return jnp.where(absent, 0.0, widened(tile, "cotangent"))
+
+    def terms(tile: Tile, _: None) -> Sums:
+        output = normalized(tile)
+        incoming = cotangent(tile, output)
+        return {"pull": incoming if logarithmic else incoming * output}
+
+    def prepare(summary: Summary, row: Row, math: Math) -> Row:
+        return {**row, **summary.sums}
+
+    def gradient(tile: Tile) -> Array:
+        output, pull = normalized(tile), tile.row["pull"]
+        incoming = cotangent(tile, output)
+        if not logarithmic:
+            return output * (incoming - pull)
+        # For a probability near 1, subtracting 1 first leaves the small difference intact.
+        near_one = (incoming - pull) - pull * (output + exp_excess(output))
+        return jnp.where(output > -SERIES_RADIUS, near_one, incoming - pull * tile.math.exp(output))
+
+    return RowPass(Fold(terms), prepare, Write(gradient, dtype, replaces="cotangent"))
