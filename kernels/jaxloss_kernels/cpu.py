@@ -47,7 +47,9 @@ def private(tree: Any) -> Any:
 def _arithmetic_math(label: Array | None, dtype: Any) -> Math:
     info = jnp.finfo(dtype)
     # `steep` takes the smallest difference there is to 1.
-    zero, one, steep, least = private([jnp.array(c, dtype) for c in (0, 1, 1 / info.tiny, info.min)])
+    zero, one, steep, least = private(
+        [jnp.array(c, dtype) for c in (0, 1, 1 / info.tiny, info.min)]
+    )
 
     def greater(a: Array, b: Array) -> Array:
         return jnp.minimum(jnp.maximum((a - b) * steep, zero), one)

@@ -1,0 +1,114 @@
+"""Which back end runs a call."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any, Literal, get_args
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jaxloss._shards import Shards
+from jaxloss_kernels.cpu import CpuBackend
+from jaxloss_kernels.engine import Engine
+from jaxloss_kernels.flat import Flat
+from jaxloss_kernels.tiles import Backend
+from jaxloss_kernels.xla import XlaBackend
+
+Implementation = Literal["auto", "xla", "pallas", "gpu_interpret", "tpu_interpret"]
+IMPLEMENTATIONS = get_args(Implementation)
+
+_FAMILIES = {"cuda": "gpu", "tpu": "tpu"}
+
+
+def _family(name: str) -> ModuleType:
+    return importlib.import_module(f"jaxloss_kernels.{name}")
+
+
+def _kernels(family: str, interpret: bool = False) -> Backend:
+    return Flat(getattr(_family(family), f"{family.title()}Backend")(interpret=interpret))
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Runs a function of an `Engine` with the right one for the platform it is lowered for."""
+
+    implementation: Implementation
+    kind: str  # of call, for `is_faster`
+    logits: jax.ShapeDtypeStruct  # this device's, as [rows, classes]
+    shards: Shards
+
+    def _engine(self, backend: Backend, **traits: bool) -> Engine:
+        return Engine(backend, self.shards.merge if self.shards.classes else None, **traits)
+
+    @property
+    def plain(self) -> Engine:
+        return self._engine(XlaBackend())
+
+    @property
+    def prefers_gpu_kernel(self) -> bool:
+        """Whether "auto" takes the GPU kernel: only where it was measured to be faster."""
+        if self.implementation != "auto" or self.shards.automatic or self.logits.size == 0:
+            return False
+        devices = jax.local_devices()
+        hopper = all(getattr(device, "compute_capability", None) == "9.0" for device in devices)
+        gpu = _family("gpu")
+        return hopper and not gpu.refusal(self.logits) and gpu.is_faster(self.kind, self.logits)
+
+    def _refusal(self, family: str) -> str | None:
+        reason = _family(family).refusal(self.logits)
+        return reason and f"implementation={self.implementation!r} cannot run this call: {reason}"
+
+    def __call__(self, function: Callable[..., Any], *operands: Any) -> Any:
+        def on(backend: Backend, **traits: bool) -> Callable[..., Any]:
+            return partial(function, self._engine(backend, **traits))
+
+        if self.implementation in ("auto", "xla") or self.logits.size == 0:
+            branches = {"cpu": on(CpuBackend(), on_cpu=True), "default": on(XlaBackend())}
+            if self.prefers_gpu_kernel:
+                branches["cuda"] = on(_kernels("gpu"), one_pass=True)
+            return lax.platform_dependent(*operands, **branches)
+
+        if self.implementation != "pallas":
+            family = self.implementation.removesuffix("_interpret")
+            if refusal := self._refusal(family):
+                raise ValueError(refusal)
+            return on(_kernels(family, interpret=True), one_pass=family == "gpu")(*operands)
+
+        def refusing(reason: str) -> Callable[..., Any]:
+            return lambda *operands: _refuse(on(XlaBackend())(*operands), reason)
+
+        refusals = {platform: self._refusal(family) for platform, family in _FAMILIES.items()}
+        if all(refusals.values()):
+            raise ValueError(refusals["cuda"])
+        branches = {
+            platform: refusing(refusal)
+            if refusal
+            else on(_kernels(_FAMILIES[platform]), one_pass=platform == "cuda")
+            for platform, refusal in refusals.items()
+        }
+        elsewhere = refusing(
+            "implementation='pallas' needs an NVIDIA GPU or a TPU; on this platform use 'auto', "
+            "'xla', 'gpu_interpret' or 'tpu_interpret'"
+        )
+        return lax.platform_dependent(*operands, default=elsewhere, **branches)
+
+
+def _refuse(results: Any, reason: str) -> Any:
+    """Raises if lowered. The platform is not known before then."""
+    return jax.tree.map(partial(_refuse_p.bind, reason=reason), results)
+
+
+def _raise(*_: Any, reason: str) -> Any:
+    raise ValueError(reason)
+
+
+_refuse_p = Primitive("jaxloss_refuse")
+_refuse_p.def_impl(_raise)
+_refuse_p.def_abstract_eval(lambda result, reason: result)
+mlir.register_lowering(_refuse_p, _raise)
+batching.defvectorized(_refuse_p)

@@ -1,0 +1,110 @@
+"""Checks of labels and of what weighs them, and the canonical form of integer labels."""
+
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxloss import _arguments as check
+from jaxloss._arguments import Checked, Inputs, on_host
+
+IGNORED = -1
+"""In canonical labels. Any other negative value is invalid."""
+_NEGATIVE = -2
+
+Reduction = Literal["none", "sum", "mean"]
+
+
+def weighting(
+    rows: tuple[int, ...],
+    width: int,
+    weights: Any,
+    class_weights: Any,
+    reduction: Any,
+    denominator: Any,
+) -> Inputs:
+    check.choice("reduction", reduction, get_args(Reduction))
+    if denominator is not None and reduction != "mean":
+        raise ValueError(f"denominator needs reduction='mean', got reduction={reduction!r}")
+    checked = {}
+    if weights is not None:
+        checked["weights"] = check.real("weights", weights, rows, "one per row")
+    if class_weights is not None:
+        checked["class_weights"] = check.real(
+            "class_weights", class_weights, (width,), "one per class"
+        )
+    for name, value in checked.items():
+        if reduction == "mean" and denominator is None and on_host(value) and (value < 0).any():
+            raise ValueError(
+                f"{name} must not be negative in a mean, got {value.min()}; "
+                "give a denominator or use reduction='sum'"
+            )
+    return checked | check.options(denominator=denominator)
+
+
+def _known_to_count(inputs: Inputs) -> Any:
+    """Rows with a weight, as far as can be told without waiting for a device."""
+    weights = inputs.get("weights", np.True_)
+    return weights != 0 if on_host(weights) else np.False_
+
+
+def dense_targets(
+    labels: Checked, shape: tuple[int, ...], axes: tuple[int, ...], inputs: Inputs
+) -> Inputs:
+    check.shaped("labels", labels, shape, "floating labels are dense targets, one per logit")
+    if on_host(labels) and ((labels < 0).any(axes) & _known_to_count(inputs)).any():
+        raise ValueError(f"labels as dense targets must not be negative, got {np.nanmin(labels)}")
+    return {"targets": labels}
+
+
+def class_ids(
+    labels: Checked, rows: tuple[int, ...], classes: int, ignore_index: Any, inputs: Inputs
+) -> Inputs:
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"labels must be integer class ids here, got {labels.dtype}")
+    check.shaped("labels", labels, rows, "integer labels are class ids, one per row")
+    if ignore_index is not None and type(ignore_index) is not int:
+        ignore_index = check.shaped(
+            "ignore_index", check.array("ignore_index", ignore_index), (), "one number"
+        )
+        if ignore_index.dtype.kind not in "iu":
+            raise TypeError(f"ignore_index must be an integer or None, got {ignore_index.dtype}")
+        if not on_host(ignore_index):
+            return {"label": _with_traced_ignore_index(narrowed(labels), ignore_index)}
+        ignore_index = int(ignore_index)
+    if not on_host(labels):
+        return {"label": _canonical_on_device(labels, ignore_index)}
+    label = _canonical(labels, ignore_index, np)
+    if "num_classes" in inputs and on_host(inputs["num_classes"]):
+        classes = int(inputs["num_classes"])
+    invalid = ((label == _NEGATIVE) | (label >= classes)) & _known_to_count(inputs)
+    if invalid.any():
+        ignored = "" if ignore_index is None else f" or equal ignore_index ({ignore_index})"
+        raise ValueError(f"labels must lie in [0, {classes}){ignored}, got {labels[invalid][0]}")
+    return {"label": label}
+
+
+def narrowed(ids: Checked, xp: Any = None) -> Checked:
+    """int32, saturating where a plain conversion would wrap."""
+    xp = xp or (np if on_host(ids) else jnp)
+    own, target = np.iinfo(ids.dtype), np.iinfo(np.int32)
+    low, high = (ids.dtype.type(x) for x in (max(own.min, target.min), min(own.max, target.max)))
+    return xp.clip(ids, low, high).astype(np.int32)
+
+
+def _canonical(labels: Checked, ignore_index: int | None, xp: Any = jnp) -> Checked:
+    label = narrowed(labels, xp)
+    label = xp.where(label < 0, np.int32(_NEGATIVE), label)
+    bounds = np.iinfo(labels.dtype)
+    if ignore_index is None or not bounds.min <= ignore_index <= bounds.max:
+        return label
+    return xp.where(labels == labels.dtype.type(ignore_index), np.int32(IGNORED), label)
+
+
+_canonical_on_device = jax.jit(_canonical, static_argnums=1)
+
+
+@jax.jit
+def _with_traced_ignore_index(labels: Checked, ignore_index: Checked) -> Checked:
+    return jnp.where(labels == narrowed(ignore_index), IGNORED, _canonical(labels, None))

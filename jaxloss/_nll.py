@@ -1,0 +1,75 @@
+"""The negative log-likelihood of log-probabilities that the caller has already made."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxloss import _arguments as check
+from jaxloss import _labels
+from jaxloss._arguments import Inputs
+from jaxloss._axes import class_width, classes_last, row_shape
+from jaxloss._cross_entropy import either_labels
+from jaxloss._labels import Reduction
+from jaxloss._layout import MeshLayout, distribute, total_classes
+from jaxloss._rules import weigh
+from jaxloss._shards import Shards
+from jaxloss._weights import pick_column, reduced, row_weights, with_targets
+from jaxloss_kernels.tiles import accumulator_type
+
+
+def nll_loss(
+    log_probs: ArrayLike,
+    labels: ArrayLike,
+    *,
+    axis: int | tuple[int, ...] = -1,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    ignore_index: ArrayLike | None = -100,
+    reduction: Reduction = "mean",
+    denominator: ArrayLike | None = None,
+    layout: MeshLayout | None = None,
+) -> Array:
+    """`-sum(target * log_probs)` of each row, weighted and reduced. Nothing is normalised.
+
+    >>> print(jaxloss.nll_loss(jnp.array([[-0.5, -1.0], [-2.0, -0.25]]), jnp.array([0, 1])))
+    0.375
+
+    The other arguments are those of `cross_entropy`.
+    """
+    log_probs = check.floating("log_probs", log_probs)
+    axes = check.class_axes(axis, "log_probs", log_probs.shape)
+    rows, width = row_shape(log_probs.shape, axes), class_width(log_probs.shape, axes)
+    classes = total_classes(width, layout)
+    inputs = _labels.weighting(rows, width, weights, class_weights, reduction, denominator)
+    inputs |= either_labels(labels, "log_probs", log_probs, axes, classes, ignore_index, inputs)
+    return _run(axes, reduction, layout, inputs | {"logits": log_probs})
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(axes: tuple[int, ...], reduction: str, layout: MeshLayout | None, inputs: Inputs) -> Array:
+    return distribute(partial(_on_device, reduction), classes_last(inputs, axes), layout)
+
+
+def _on_device(reduction: str, shards: Shards, inputs: Inputs) -> Array:
+    log_probs = inputs["logits"]
+    dtype = accumulator_type(log_probs.dtype, inputs.get("targets", log_probs).dtype)
+    weights = row_weights(
+        inputs, shards, log_probs.shape[:-1], log_probs.shape[-1], dtype, reduction
+    )
+    if "label" in inputs:
+        likelihood = pick_column(log_probs, inputs["label"], shards).astype(dtype)
+        dropped = weights.weight == 0
+    else:
+        targets = inputs["targets"].astype(dtype)
+        # Neither 0 * -inf nor a dropped row's NaN may reach the sum or its gradients.
+        targets = jnp.where((weights.weight == 0)[..., None] & ~jnp.isfinite(targets), 0, targets)
+        scores = jnp.where((targets == 0) & (log_probs == -jnp.inf), 0, log_probs)
+        parts = jnp.stack([x.sum(-1) for x in (targets * scores, targets, jnp.minimum(targets, 0))])
+        likelihood, mass, negative = shards.sum_over_classes(parts)
+        weights, dropped = with_targets(weights, mass, negative)
+    losses = jnp.where(likelihood == jnp.inf, jnp.nan, 1) * (0 - likelihood)
+    weight = jnp.where(dropped & ~weights.real, 0.0, weights.weight)
+    return reduced(weigh(losses, weights.scale, dropped), weight, inputs, shards, reduction)

@@ -1,0 +1,83 @@
+"""Drop-in replacements for optax's softmax losses."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxloss import _arguments as check
+from jaxloss._arguments import Checked
+from jaxloss._axes import row_shape
+from jaxloss._cross_entropy import cross_entropy
+
+
+def softmax_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: int | tuple[int, ...] | None = -1,
+    where: ArrayLike | None = None,
+) -> Array:
+    """Each row's cross-entropy with dense targets of any type, which must have the logits' shape.
+
+    `where` has the logits' rank or the rows'. The terms that it masks are left out of the sum.
+
+    >>> jaxloss.softmax_cross_entropy(jnp.zeros((1, 2)), jnp.array([[0, 1]]))
+    Array([0.6931472], dtype=float32)
+    """
+    logits, targets = check.floating("logits", logits), check.array("labels", labels)
+    check.shaped("labels", targets, logits.shape, "one target per logit")
+    targets = targets.astype("float32") if targets.dtype.kind in "biu" else targets
+    axes = check.class_axes(axis, "logits", logits.shape)
+    mask = _mask(where, logits.shape, axes)
+    if mask is not None:
+        targets = _library(mask, targets).where(mask, targets, targets.dtype.type(0))
+    return cross_entropy(logits, targets, axis=axes, where=mask, reduction="none")
+
+
+def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """`softmax_cross_entropy` over the last axis, which already takes `0 * log(0)` to be 0."""
+    return softmax_cross_entropy(logits, labels)
+
+
+def softmax_cross_entropy_with_integer_labels(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: int | tuple[int, ...] = -1,
+    where: ArrayLike | None = None,
+) -> Array:
+    """Each row's cross-entropy with class ids. No label is ignored: a negative one is invalid.
+
+    `where` has the logits' rank or the rows'. A row that it masks whole costs 0; otherwise a
+    masked label costs `+inf`. With several axes, a label indexes them flattened.
+
+    >>> jaxloss.softmax_cross_entropy_with_integer_labels(jnp.zeros((1, 2)), jnp.array([1]))
+    Array([0.6931472], dtype=float32)
+    """
+    logits, ids = check.floating("logits", logits), check.array("labels", labels)
+    if ids.dtype.kind not in "iu":
+        raise TypeError(f"labels must be integer class ids, got {ids.dtype}")
+    axes = check.class_axes(axis, "logits", logits.shape)
+    mask = _mask(where, logits.shape, axes)
+    weights = None
+    if mask is not None:
+        rows = row_shape(logits.shape, axes)
+        weights = _library(mask).broadcast_to(mask.any(axes), rows)
+    return cross_entropy(
+        logits, ids, axis=axes, where=mask, weights=weights, ignore_index=None, reduction="none"
+    )
+
+
+def _library(*arrays: Checked) -> Any:
+    """NumPy if it will do, so that host values are still checked."""
+    return np if all(map(check.on_host, arrays)) else jnp
+
+
+def _mask(where: Any, shape: tuple[int, ...], axes: tuple[int, ...]) -> Checked | None:
+    if where is None:
+        return None
+    mask = check.array("where", where)
+    if mask.ndim == len(shape) - len(axes):
+        mask = _library(mask).expand_dims(mask, axes)
+    return check.class_mask(mask, shape)["where"]

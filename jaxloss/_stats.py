@@ -1,0 +1,32 @@
+"""Per-row statistics of a cross-entropy call."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+
+class RowStats(NamedTuple):
+    """What `return_stats=True` gives: arrays of the rows' shape, none of them differentiable.
+
+    They describe the capped and tempered logits. A dense target's label is its first maximum.
+    Rows with weight 0 keep their statistics; rows that are not `valid` hold zeros.
+
+    Attributes:
+        loss: The cross-entropy without weights, smoothing or z-loss.
+        weight: The row's entry of `weights`, or 1.
+        log_prob: The label's log-probability.
+        logsumexp: The logarithm of the softmax's normalizer.
+        entropy: Of the softmax, in nats.
+        prediction: The first class with the largest logit.
+        rank: How many classes come before the label. Ties go to the lower index.
+        valid: Whether the row has a real label: not ignored, out of range or all zero.
+    """
+
+    loss: Array
+    weight: Array
+    log_prob: Array
+    logsumexp: Array
+    entropy: Array
+    prediction: Array
+    rank: Array
+    valid: Array

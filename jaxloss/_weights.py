@@ -1,0 +1,103 @@
+"""How much each row counts, which rows are invalid, and the reduction over rows."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxloss._arguments import OPTIONS, Inputs
+from jaxloss._labels import IGNORED
+from jaxloss._shards import Shards
+
+
+class RowWeights(NamedTuple):
+    """All have the rows' shape."""
+
+    given: Array  # the caller's `weights`, or ones
+    weight: Array  # with the class weights, and 0 where ignored
+    real: Array  # whether the row has a valid target
+    invalid: Array  # whether it must be NaN if it counts
+
+    @property
+    def scale(self) -> Array:
+        """The loss's multiplier. As NaN, it takes the row's gradient with it."""
+        return self.weight * jnp.where(self.invalid & (self.weight != 0), jnp.nan, 1.0)
+
+
+def pick_column(values: Array, label: Array, shards: Shards) -> Array:
+    """Each row's entry at its label, or 0 if that is out of range. `values` may lack row axes."""
+    width = values.shape[-1]
+    local = label - shards.first_column(width)
+    column = jnp.clip(local, 0, width - 1)
+    values = values.reshape((1,) * (label.ndim + 1 - values.ndim) + values.shape)
+    picked = jnp.take_along_axis(values, column[..., None], -1, mode="promise_in_bounds")[..., 0]
+    return shards.sum_over_classes(jnp.where(local == column, picked, 0))
+
+
+def _average_class_weight(targets: Array, class_weights: Array, shards: Shards) -> Array:
+    targets = jnp.where(jnp.isfinite(targets), targets, 0).astype(class_weights.dtype)
+    sums = jnp.stack([(targets * class_weights).sum(-1), jnp.abs(targets).sum(-1)])
+    weighted, mass = shards.sum_over_classes(sums)
+    return jnp.where(mass == 0, 1.0, weighted / jnp.where(mass == 0, 1.0, mass))
+
+
+def row_weights(
+    inputs: Inputs,
+    shards: Shards,
+    rows: tuple[int, ...],
+    width: int,
+    dtype: DTypeLike,
+    reduction: str,
+) -> RowWeights:
+    """`width` is the number of columns on this device."""
+    given = inputs["weights"].astype(dtype) if "weights" in inputs else jnp.ones(rows, dtype)
+    columns = width * shards.class_shards
+    faults = [~OPTIONS[name][1](inputs[name]) for name in OPTIONS if name in inputs]
+    if "num_classes" in inputs:
+        faults.append((inputs["num_classes"] <= 0) | (inputs["num_classes"] > columns))
+
+    weight, real, factors = given, jnp.ones(rows, bool), [given]
+    if "label" in inputs:
+        label = inputs["label"]
+        real = (label >= 0) & (label < jnp.minimum(inputs.get("num_classes", columns), columns))
+        weight = jnp.where(label == IGNORED, 0.0, given)
+    if "class_weights" in inputs:
+        class_weights = inputs["class_weights"].astype(dtype)
+        if "label" in inputs:
+            factors.append(jnp.where(real, pick_column(class_weights, label, shards), 1.0))
+        else:
+            factors.append(_average_class_weight(inputs["targets"], class_weights, shards))
+        weight *= factors[-1]
+    if reduction == "mean" and "denominator" not in inputs:
+        faults += [factor < 0 for factor in factors]
+    return RowWeights(given, weight, real, reduce(jnp.logical_or, faults, ~real))
+
+
+def with_targets(weights: RowWeights, mass: Array, negative: Array) -> tuple[RowWeights, Array]:
+    """Takes in the sums of dense targets and of their negative parts. Also says which rows drop."""
+    mass, negative = lax.stop_gradient((mass, negative))
+    empty = (mass == 0) & (negative == 0)
+    invalid = (weights.invalid | (negative < 0)) & ~empty
+    return weights._replace(real=mass > 0, invalid=invalid), empty | (weights.weight == 0)
+
+
+def divisor(weight: Array, inputs: Inputs, shards: Shards) -> Array:
+    """What a mean divides by. `weight` is 0 in dropped rows."""
+    if "denominator" in inputs:
+        return inputs["denominator"].astype(weight.dtype)
+    return shards.sum_over_batch(weight.sum())
+
+
+def divided(total: Array, by: Array) -> Array:
+    """0 where `by` is 0, with a gradient of 0."""
+    return jnp.where(by == 0, 0.0, total / jnp.where(by == 0, 1.0, by))
+
+
+def reduced(weighted: Array, weight: Array, inputs: Inputs, shards: Shards, how: str) -> Array:
+    """`weighted` is the weighted row losses, or already their sum."""
+    if how == "none":
+        return weighted
+    total = shards.sum_over_batch(weighted.sum())
+    return total if how == "sum" else divided(total, divisor(weight, inputs, shards))

@@ -1,0 +1,5 @@
+"""The fused head: logits are made a tile at a time, used, and forgotten."""
+
+from jaxloss_kernels.head.source import Head
+
+__all__ = ["Head"]

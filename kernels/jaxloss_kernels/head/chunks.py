@@ -1,0 +1,75 @@
+"""Rows in chunks, counted rows first, so that chunks holding none of them can be skipped."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss_kernels.head.bits import from_bits, to_bits
+from jaxloss_kernels.varying import zeros_of
+
+Carry = TypeVar("Carry")
+
+
+class Chunks:
+    """Works on pytrees whose leaves are scalars or have one entry per row."""
+
+    def __init__(self, counted: Array, size: int) -> None:
+        self.counted, self.size = counted, size
+        self.count = -(-len(counted) // size) if size else 1
+        if self.count > 1:
+            self.slot = jnp.cumsum(counted, dtype=jnp.int32) - 1
+            self.used = self.slot[-1] + 1
+            slots = self.count * size
+            rows = jnp.arange(len(counted), dtype=jnp.int32)
+            target = jnp.where(counted, self.slot, slots)
+            empty = jnp.zeros_like(self.slot, shape=slots)
+            self.order = empty.at[target].set(rows, mode="drop").reshape(self.count, size)
+
+    def take(self, tree: Any, index: Array | int) -> Any:
+        """One chunk of each leaf. Slots past the last counted row are zero."""
+        if self.count == 1:
+            return jax.tree.map(lambda x: _keep(self.counted, x) if x.ndim else x, tree)
+        filled = index * self.size + jnp.arange(self.size) < self.used
+        tree, rows = lax.optimization_barrier((tree, self.order[index]))
+        return jax.tree.map(lambda x: _keep(filled, _gather(x, rows)) if x.ndim else x, tree)
+
+    def restore(self, stacked: Any) -> Any:
+        """From `[count, size, ...]` back to the rows' order, with zeros in uncounted rows."""
+
+        def rows_of(x: Array) -> Array:
+            x = x.reshape(-1, *x.shape[2:])
+            ordered = x if self.count == 1 else _gather(x, jnp.maximum(self.slot, 0))
+            return _keep(self.counted, ordered)
+
+        return jax.tree.map(rows_of, stacked)
+
+    def scan(
+        self, step: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry
+    ) -> tuple[Carry, Any]:
+        """`lax.scan` over the chunk indices, giving zeros for the chunks that it skips."""
+        if self.count == 1:
+            carry, out = step(carry, 0)
+            return carry, jax.tree.map(lambda x: x[None], out)
+        step = jax.jit(step)  # traced once, for its types and for the loop
+
+        # Unlike a loop with a run-time bound, a scan lets JAX drop results that nothing reads.
+        def step_or_skip(carry: Carry, index: Array) -> tuple[Carry, Any]:
+            _, kinds = jax.eval_shape(step, carry, index)
+
+            def skip(carry: Carry, _: Array) -> tuple[Carry, Any]:
+                return carry, jax.tree.map(zeros_of, kinds)
+
+            return lax.cond(index * self.size < self.used, step, skip, carry, index)
+
+        return lax.scan(step_or_skip, carry, jnp.arange(self.count, dtype=jnp.int32))
+
+
+def _gather(x: Array, rows: Array) -> Array:
+    return from_bits(to_bits(x).at[rows].get(mode="promise_in_bounds"))
+
+
+def _keep(mask: Array, x: Array) -> Array:
+    return jnp.where(mask.reshape(-1, *(1,) * (x.ndim - 1)), x, 0)

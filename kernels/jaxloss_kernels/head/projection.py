@@ -1,0 +1,115 @@
+"""The head's matmuls, for one chunk of rows and one tile of classes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxloss_kernels.engine import from_column
+from jaxloss_kernels.head.bits import slice_along
+from jaxloss_kernels.tiles import Row
+
+Carry = TypeVar("Carry")
+
+
+class ClassTile(NamedTuple):
+    """Equal tiles need one loop body, so the last slides back and overlaps the one before."""
+
+    index: Array | int
+    start: Array | int
+    size: int
+    overlap: Array | None  # how many of its first classes belong to the tile before
+
+    def view(self, row: Row) -> Row:
+        """The row as this tile sees it."""
+        row = from_column(row, self.start)
+        if self.overlap is None or "label" not in row:
+            return row
+        label = row["label"]
+        # A label in the overlap counts as lying before this tile.
+        return row | {"label": jnp.where(label < self.overlap, -1, label)}
+
+
+def scan_tiles(
+    step: Callable[[Carry, ClassTile], tuple[Carry, Any]], carry: Carry, classes: int, size: int
+) -> tuple[Carry, Any]:
+    """`lax.scan` over class tiles. The last goes first, so that its overlap is overwritten."""
+    if size == classes:
+        carry, out = step(carry, ClassTile(0, 0, size, None))
+        return carry, jax.tree.map(lambda x: x[None], out)
+
+    def at_index(carry: Carry, index: Array) -> tuple[Carry, Any]:
+        start = jnp.minimum(index * size, classes - size)
+        overlap = index * size - start if classes % size else None
+        return step(carry, ClassTile(index, start, size, overlap))
+
+    return lax.scan(at_index, carry, jnp.arange(-(-classes // size), dtype=jnp.int32), reverse=True)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`hidden @ head + bias`, accumulated and returned in `dtype`."""
+
+    head: Array
+    bias: Array | None
+    transposed: bool
+    precision: lax.PrecisionLike
+    dtype: DTypeLike
+    fenced: bool  # on a CPU, a matmul fused with its neighbours loses its fast kernel
+
+    @property
+    def class_axis(self) -> int:
+        return 0 if self.transposed else 1
+
+    @property
+    def classes(self) -> int:
+        return self.head.shape[self.class_axis]
+
+    def operand_type(self, hidden: Array) -> DTypeLike:
+        return jnp.promote_types(hidden.dtype, self.head.dtype)
+
+    def _matmul(self, left: Array, left_axis: int, right: Array, right_axis: int) -> Array:
+        # Axes are named rather than moved: transposing bfloat16 widens it on a CPU.
+        fence = lax.optimization_barrier if self.fenced else lambda x: x
+        common = jnp.promote_types(left.dtype, right.dtype)
+        left, right = fence((left.astype(common), right.astype(common)))
+        axes = (((left_axis,), (right_axis,)), ((), ()))
+        return fence(lax.dot_general(left, right, axes, self.precision, self.dtype))
+
+    def _head_tile(self, tile: ClassTile) -> Array:
+        return slice_along(self.head, tile.start, tile.size, self.class_axis)
+
+    def without_padding(self, head: Array, row: Row) -> Array:
+        """Zeroes padding classes, which may hold anything."""
+        if "num_classes" not in row:
+            return head
+        column = lax.broadcasted_iota(jnp.int32, head.shape, self.class_axis)
+        return jnp.where(column < row["num_classes"], head, 0)
+
+    def logits(self, hidden: Array, tile: ClassTile) -> Array:
+        logits = self._matmul(hidden, 1, self._head_tile(tile), 1 - self.class_axis)
+        bias: Array | float = 0.0
+        if self.bias is not None:
+            bias = slice_along(self.bias, tile.start, tile.size, 0).astype(self.dtype)
+        if tile.overlap is not None:
+            bias = jnp.where(jnp.arange(tile.size) < tile.overlap, -jnp.inf, bias)
+        return logits + bias if isinstance(bias, Array) else logits
+
+    def gradients(
+        self, hidden: Array, tile: ClassTile, row: Row, gradient: Array, wanted: frozenset[str]
+    ) -> dict[str, Array]:
+        """What the `gradient` of a tile's logits adds to the `wanted` gradients."""
+        parts = {}
+        if "hidden" in wanted:
+            head = self.without_padding(self._head_tile(tile), row)
+            parts["hidden"] = self._matmul(gradient, 1, head, self.class_axis)
+        if "head" in wanted:
+            left, right = (gradient, hidden) if self.transposed else (hidden, gradient)
+            parts["head"] = self._matmul(left, 0, right, 0)
+        if "bias" in wanted:
+            parts["bias"] = gradient.astype(self.dtype).sum(0)
+        return parts

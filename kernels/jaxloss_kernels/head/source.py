@@ -1,0 +1,67 @@
+"""The fused head as a source of logits."""
+
+from dataclasses import dataclass
+
+from jax import Array, lax
+
+from jaxloss_kernels.arithmetic.objective import Measured
+from jaxloss_kernels.head import backward, forward
+from jaxloss_kernels.head.plan import plan_tiles
+from jaxloss_kernels.head.projection import Projection
+from jaxloss_kernels.head.setup import Setup
+from jaxloss_kernels.source import Arrays, Job, Names
+from jaxloss_kernels.tiles import accumulator_type
+
+PREFIXES = {"logits": "", "teacher": "teacher_"}
+
+
+@dataclass(frozen=True)
+class Head:
+    """Reads `hidden` `[rows, H]`, `head` and `bias`, and the same with `teacher_` before them."""
+
+    transposed: Names  # the heads that are [classes, H]
+    precision: lax.PrecisionLike
+    strategy: str
+    whole_rows: bool = False  # the compiler has split the rows, so chunks would gather them
+    trained: Names = frozenset({"hidden", "head", "bias"})
+
+    def _set_up(self, job: Job, frozen: bool = False) -> Setup:
+        arrays, on_cpu = job.arrays, job.engine.on_cpu
+        dtype = accumulator_type(*(array.dtype for array in arrays.values()))
+        prefixes = {name: prefix for name, prefix in PREFIXES.items() if f"{prefix}head" in arrays}
+        projections = {
+            name: Projection(
+                head=arrays[f"{prefix}head"],
+                bias=arrays.get(f"{prefix}bias"),
+                transposed=f"{prefix}head" in self.transposed,
+                precision=self.precision,
+                dtype=dtype,
+                fenced=on_cpu,
+            )
+            for name, prefix in prefixes.items()
+        }
+        rows, hidden = arrays["hidden"].shape
+        strategy = "memory" if self.whole_rows else self.strategy
+        classes = projections["logits"].classes
+        plan = plan_tiles(rows, hidden, classes, on_cpu=on_cpu, strategy=strategy, frozen=frozen)
+        states = {name: arrays[f"{prefix}hidden"] for name, prefix in prefixes.items()}
+        return Setup(
+            job, plan._replace(rows=rows) if self.whole_rows else plan, projections, states
+        )
+
+    def measure(self, job: Job) -> Measured:
+        return forward.measure(self._set_up(job))
+
+    def measure_plainly(self, job: Job) -> Measured:
+        return forward.measure_plainly(self._set_up(job))
+
+    def pullback(
+        self, job: Job, measured: Measured, cotangents: tuple[Array, ...], wanted: Names
+    ) -> Arrays:
+        return backward.tiles_outside(self._set_up(job), measured, cotangents, wanted)
+
+    def measure_with_gradients(
+        self, job: Job, weights: Array, wanted: Names
+    ) -> tuple[Measured, Arrays]:
+        setup = self._set_up(job, frozen="head" not in wanted)
+        return backward.chunks_outside(setup, weights, wanted)

@@ -1,0 +1,31 @@
+"""Inside `shard_map`, an array's type says which mesh axes it varies over. These helpers match it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def varying_axes(tree: Any) -> frozenset:
+    """The mesh axes that any leaf varies over."""
+    types = (jax.typeof(leaf).manual_axis_type for leaf in jax.tree.leaves(tree))
+    return frozenset().union(*(kind.varying for kind in types))
+
+
+def vary(tree: Any, axes: Iterable) -> Any:
+    """Marks every leaf as varying over `axes`. Differentiation turns this into a sum over them."""
+    wanted = frozenset(axes)
+
+    def mark(leaf: Array) -> Array:
+        missing = tuple(sorted(wanted - varying_axes(leaf), key=str))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(mark, tree) if wanted else tree
+
+
+def zeros_of(kind: Any) -> Array:
+    """Zeros of an abstract value or a result of `jax.eval_shape`."""
+    axes = kind.manual_axis_type.varying if kind.manual_axis_type else ()
+    return vary(jnp.zeros(kind.shape, kind.dtype), axes)
