@@ -144,4 +144,4 @@ def class_limit(num_classes: Any, width: int) -> Inputs:
         return {"num_classes": limit}
     if not 0 < limit <= width:
         raise ValueError(f"num_classes must be between 1 and the {width} columns, got {limit}")
-    return {"num_classes": np.int32(limit)} if limit < width else {}
+    return {"num_classes": limit.astype(np.int32)} if limit < width else {}

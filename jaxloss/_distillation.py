@@ -93,7 +93,8 @@ def linear_distillation_loss(
     The hidden sizes may differ; the rows and the vocabulary must agree. Arguments are those of
     `distillation_loss` and `linear_cross_entropy`, and each `teacher_` one mirrors the student's.
 
-    >>> student, teacher = (jnp.ones((3, 4)), jnp.ones((4, 9))), (jnp.ones((3, 6)), jnp.ones((6, 9)))
+    >>> student = jnp.ones((3, 4)), jnp.ones((4, 9))
+    >>> teacher = jnp.ones((3, 6)), jnp.ones((6, 9))
     >>> print(jaxloss.linear_distillation_loss(*student, *teacher))
     0.0
     """

@@ -13,6 +13,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree import unflatten
 
 from jaxloss_kernels.varying import zeros_of
 
@@ -32,11 +33,12 @@ def zero_tangents(tree: Tree) -> Tree:
 def jvp_of_perturbed(function: Callable[..., Tree], primals: Tree, tangents: Tree) -> Tree:
     """`jax.jvp` that leaves zero tangents symbolic: 0 times an infinite slope would be NaN."""
     leaves, structure = jax.tree.flatten(primals)
-    given = structure.flatten_up_to(tangents)
+    given = jax.tree.leaves(tangents, is_leaf=is_zero)
     moving = {index: tangent for index, tangent in enumerate(given) if not is_zero(tangent)}
 
     def of_moving(values: dict[int, Array]) -> Tree:
-        return function(*structure.unflatten(values.get(i, leaf) for i, leaf in enumerate(leaves)))
+        merged = [values.get(index, leaf) for index, leaf in enumerate(leaves)]
+        return function(*unflatten(structure, merged))
 
     return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 
@@ -68,7 +70,7 @@ def linear_map(
     results, result_tree = jax.tree.flatten(like)
 
     def flat(function: Callable[[Tree, Tree], Tree], tree: Any) -> FlatMap:
-        return lambda a, b: jax.tree.leaves(function(kept_tree.unflatten(a), tree.unflatten(b)))
+        return lambda a, b: jax.tree.leaves(function(unflatten(kept_tree, a), unflatten(tree, b)))
 
     out = _linear_map_p.bind(
         *kept,
@@ -78,7 +80,7 @@ def linear_map(
         residuals=len(kept),
         types=tuple(jax.typeof(result) for result in results),
     )
-    return result_tree.unflatten(out)
+    return unflatten(result_tree, out)
 
 
 def _apply(*operands: Array, pushforward: FlatMap, residuals: int, **_: Any) -> Leaves:
@@ -96,7 +98,7 @@ def _transpose(
     pullback: FlatMap,
     residuals: int,
     types: Sequence[Any],
-) -> list[Array | None]:
+) -> list[Any]:
     moving = operands[residuals:]
     kinds = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in moving]
 

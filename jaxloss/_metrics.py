@@ -29,7 +29,8 @@ class Metrics:
 
     >>> logits, labels = jnp.array([[2.0, 0.0], [1.0, 0.0]]), jnp.array([0, 1])
     >>> _, stats = jaxloss.cross_entropy(logits, labels, return_stats=True)
-    >>> print(jaxloss.Metrics.empty().merge(jaxloss.Metrics.from_stats(stats)).compute()["accuracy"])
+    >>> total = jaxloss.Metrics.empty().merge(jaxloss.Metrics.from_stats(stats))
+    >>> print(total.compute()["accuracy"])
     0.5
 
     The fields, in this order, are a stored format. All but `top_k` have shape `[2]`, or

@@ -55,7 +55,9 @@ def _run(axes: tuple[int, ...], reduction: str, layout: MeshLayout | None, input
 
 def _on_device(reduction: str, shards: Shards, inputs: Inputs) -> Array:
     log_probs = inputs["logits"]
-    dtype = accumulator_type(log_probs.dtype, inputs.get("targets", log_probs).dtype)
+    dtype = accumulator_type(
+        log_probs.dtype, inputs["targets" if "targets" in inputs else "logits"].dtype
+    )
     weights = row_weights(
         inputs, shards, log_probs.shape[:-1], log_probs.shape[-1], dtype, reduction
     )

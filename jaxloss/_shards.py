@@ -49,4 +49,6 @@ class Shards:
         slots = jnp.arange(self.class_shards).reshape(-1, *(1,) * own.ndim)
         # A sum of one-slot buffers is a gather whose derivatives are right to every order.
         everyone = self.sum_over_classes(jnp.where(slots == lax.axis_index(self.classes), own, 0))
-        return merge_stacked(fold, structure.unflatten(jnp.unstack(everyone, axis=1)), row)
+        return merge_stacked(
+            fold, jax.tree.unflatten(structure, jnp.unstack(everyone, axis=1)), row
+        )

@@ -1,4 +1,4 @@
-"""Inside `shard_map`, an array's type says which mesh axes it varies over. These helpers match it."""
+"""Matching the mesh axes that an array varies over, which `shard_map` makes part of its type."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -4,7 +4,7 @@ The shift is the row's largest raw logit, so comparisons with it are exact. The 
 temperature act on the distance from it, and a large common offset costs no accuracy.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -43,7 +43,7 @@ def gap(x: Array, shift: Array, row: Row, math: Math) -> Array:
     """How far `x` lies from a finite `shift`, once both are capped and tempered."""
     if "softcap" not in row and "temperature" not in row:
         return x - shift
-    heat = 1 / row["temperature"] if "temperature" in row else 1.0
+    heat: Any = 1 / row["temperature"] if "temperature" in row else 1.0
 
     def scaled(x: Array) -> Array:
         if "softcap" not in row:

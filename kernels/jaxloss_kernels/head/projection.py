@@ -19,7 +19,7 @@ Carry = TypeVar("Carry")
 class ClassTile(NamedTuple):
     """Equal tiles need one loop body, so the last slides back and overlaps the one before."""
 
-    index: Array | int
+    number: Array | int
     start: Array | int
     size: int
     overlap: Array | None  # how many of its first classes belong to the tile before

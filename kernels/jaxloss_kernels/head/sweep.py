@@ -23,7 +23,7 @@ class Sweep:
 
     def logits(self, tile: ClassTile, only: str | None = None) -> Wide:
         return {
-            name: self.kept[name][tile.index]
+            name: self.kept[name][tile.number]
             if name in self.kept
             else projection.logits(self.hidden[name], tile)
             for name, projection in self.projections.items()
