@@ -1,11 +1,13 @@
 """From a job and its operands to one Pallas kernel call."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss_kernels.gpu.donation import knowing_donation
@@ -92,29 +94,42 @@ def _call(job: Job, interpret: bool, operands: Operands, in_place: bool) -> Outp
         scratch_types["board"] = threads.board_type(len(jax.tree.leaves(summary_type)))
 
     columns = jax.tree.map(lambda x: x.reshape(-1, 1), (operands.row, operands.label))
-    wide, taken_over = dict(operands.wide), {}
+    wide, overwritten = dict(operands.wide), {}
     if in_place and job.write and job.write.replaces:
-        taken_over[job.write.replaces] = jax.new_ref(wide.pop(job.write.replaces))
+        overwritten[job.write.replaces] = wide.pop(job.write.replaces)
     inputs, in_structure = jax.tree.flatten((wide, *columns))
-    ledger = jax.new_ref(empty_ledger(plan, *shape)) if interpret else None
 
-    def row_kernel(*refs: Ref, board: Ref | None = None, **shelves: Ref) -> None:
-        wide, row, label = jax.tree.unflatten(in_structure, refs[: len(inputs)])
-        summary, result = jax.tree.unflatten(out_structure, refs[len(inputs) :])
-        result = next(iter(taken_over.values()), result)
-        memory = Memory(Operands(wide | taken_over, row, label), summary, result, shelves, board)
-        running = InterpretedThreads(plan, result, ledger) if interpret else threads
-        RowKernel(job, plan, running, memory).run()
+    def with_mutable(overwritten: dict[str, Ref], ledger: Ref | None) -> list[Array]:
+        def row_kernel(*refs: Ref, board: Ref | None = None, **shelves: Ref) -> None:
+            wide, row, label = jax.tree.unflatten(in_structure, refs[: len(inputs)])
+            summary, result = jax.tree.unflatten(out_structure, refs[len(inputs) :])
+            result = next(iter(overwritten.values()), result)
+            memory = Memory(
+                Operands(wide | overwritten, row, label), summary, result, shelves, board
+            )
+            running = InterpretedThreads(plan, result, ledger) if interpret else threads
+            RowKernel(job, plan, running, memory).run()
 
-    outputs = plgpu.kernel(
-        row_kernel,
-        out_type=out_types,
-        scratch_types={name: kind for name, kind in scratch_types.items() if kind is not None},
-        **_mesh(job, plan, shape[0], interpret),
-    )(*inputs)
-    if ledger is not None:
-        jax.debug.callback(raise_faults, jax.ref.freeze(ledger))
+        scratch = {name: kind for name, kind in scratch_types.items() if kind is not None}
+        mesh = _mesh(job, plan, shape[0], interpret)
+        return plgpu.kernel(row_kernel, out_type=out_types, scratch_types=scratch, **mesh)(*inputs)
+
+    ledger = empty_ledger(plan, *shape) if interpret else None
+    (overwritten, ledger), outputs = _mutating(with_mutable, (overwritten, ledger), out_types)
+    if interpret:
+        jax.debug.callback(raise_faults, ledger)
     summary, result = jax.tree.unflatten(out_structure, outputs)
-    for ref in taken_over.values():
-        result = jax.ref.freeze(ref)
-    return jax.tree.map(jnp.ravel, summary), result
+    return jax.tree.map(jnp.ravel, summary), next(iter(overwritten.values()), result)
+
+
+def _mutating(function: Callable[..., list[Array]], arrays: Any, out_types: list[Any]) -> Any:
+    """Calls `function` on references to `arrays`, and returns their last values and its outputs.
+
+    `jax.new_ref` would be shorter, but cannot stand inside a custom derivative rule.
+    """
+
+    def body(refs: Any) -> None:
+        for ref, output in zip(refs[1], function(*refs[0]), strict=True):
+            ref[...] = output
+
+    return pl.run_state(body)((arrays, [jnp.zeros_like(kind) for kind in out_types]))
