@@ -1,0 +1,118 @@
+"""What the examples share: reading a user's input, training steps, and timing them."""
+
+import argparse
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+IGNORED = -100  # jaxloss's default `ignore_index`
+
+Params = dict[str, Array]
+State = tuple[Params, optax.OptState]
+
+
+class InputError(Exception):
+    """A fault in what the user supplied, which deserves one line and no traceback."""
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        sys.exit(f"error: {error}")
+
+
+@contextmanager
+def file_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from error
+
+
+def read_text(path: Path) -> str:
+    try:
+        with file_errors(path):
+            text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: {error.reason} at {error.start}") from error
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text: it holds NUL bytes")
+    if not text.strip():
+        raise InputError(f"{path} is empty")
+    return text
+
+
+def positive(kind: type[int | float]) -> Callable[[str], float]:
+    """An argparse type."""
+
+    def number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be positive, got {text}")
+        return kind(text)
+
+    return number
+
+
+def dropout(key: Array | None, x: Array, rate: float) -> Array:
+    """With no key, as in evaluation, nothing is dropped."""
+    if key is None:
+        return x
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+
+
+def optax_head_loss(hidden: Array, embedding: Array, labels: Array, bias: Any = 0.0) -> Array:
+    """The usual unfused loss of a tied head: all the logits, then a masked mean."""
+    hidden, labels = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1)
+    # Naming the contracted axis spares XLA a transposed copy of the embedding.
+    logits = jnp.einsum("rh,vh->rv", hidden, embedding, preferred_element_type=jnp.float32) + bias
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    return losses.mean(where=labels != IGNORED)
+
+
+def compile_step(
+    loss: Callable[[Params, Any], Array],
+    optimizer: optax.GradientTransformation,
+    state: State,
+    batch: Any,
+) -> jax.stages.Compiled:
+    """One update, for arguments shaped like `state` and `batch`. It overwrites its state."""
+
+    def step(state: State, batch: Any) -> tuple[State, Array]:
+        params, optimizer_state = state
+        value, gradients = jax.value_and_grad(loss)(params, batch)
+        updates, optimizer_state = optimizer.update(gradients, optimizer_state, params)
+        return (optax.apply_updates(params, updates), optimizer_state), value
+
+    return jax.jit(step, donate_argnums=0).lower(state, batch).compile()
+
+
+def compare_steps(
+    steps: dict[str, jax.stages.Compiled], state: State, batch: Any, rounds: int
+) -> None:
+    """Prints each step's median time and temporary memory. Uses up `state`."""
+    seconds = {name: [] for name in steps}
+    # Taking turns spreads any other load on the machine evenly. The first round warms up.
+    for _ in range(1 + rounds):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            state, _ = jax.block_until_ready(step(state, batch))
+            seconds[name].append(time.perf_counter() - start)
+
+    print(f"\nA whole training step on {jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    print(f"{'loss':<10}{'time':>12}{'temporary memory':>20}")
+    for name, step in steps.items():
+        milliseconds = 1e3 * statistics.median(seconds[name][1:])
+        mebibytes = step.memory_analysis().temp_size_in_bytes / 2**20
+        print(f"{name:<10}{milliseconds:>9.1f} ms{mebibytes:>16.1f} MiB")
