@@ -6,6 +6,7 @@ writes the terms out in float32 first, which is several times slower. So here co
 spelled as arithmetic, and each reduction is given a private view of its inputs.
 """
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from jaxloss_kernels.tiles import (
     Math,
     Operands,
     Summary,
+    Sums,
     Tile,
     Write,
     accumulator_type,
@@ -39,24 +41,18 @@ FEWEST_ELEMENTS = 4096
 MOST_CLASSES = 2**24
 
 
-def private(tree: Any) -> Any:
-    """The same values, which XLA will not recognise as such."""
-    return jax.tree.map(lax.optimization_barrier, tree)
-
-
-def _arithmetic_math(label: Array | None, dtype: Any) -> Math:
-    info = jnp.finfo(dtype)
+def _arithmetic_math(label: Array | None, zero: Array) -> Math:
+    """Every constant is derived from `zero`, and so is as private as that is."""
+    info = jnp.finfo(zero.dtype)
     # `steep` takes the smallest difference there is to 1.
-    zero, one, steep, least = private(
-        [jnp.array(c, dtype) for c in (0, 1, 1 / info.tiny, info.min)]
-    )
+    one, steep, least = zero + 1, zero + 1 / info.tiny, zero + info.min
 
     def greater(a: Array, b: Array) -> Array:
         return jnp.minimum(jnp.maximum((a - b) * steep, zero), one)
 
     def off_label(tile: Tile, x: Array) -> Array:
         assert label is not None
-        return x * jnp.minimum(jnp.abs(tile.column - label.astype(dtype)[..., None]), one)
+        return x * jnp.minimum(jnp.abs(tile.column - label.astype(x.dtype)[..., None]), one)
 
     def map_finite(function: Callable[[Array], Array], x: Array, slope: Any) -> Array:
         bounded = jnp.maximum(x, least)
@@ -66,6 +62,7 @@ def _arithmetic_math(label: Array | None, dtype: Any) -> Math:
         return weight * jnp.maximum(value, least / (one - greater(weight, zero)))
 
     return Math(
+        constant=lambda value: zero + value,
         greater=greater,
         at_least=lambda a, b: one - greater(b, a),
         off_label=off_label,
@@ -74,11 +71,17 @@ def _arithmetic_math(label: Array | None, dtype: Any) -> Math:
     )
 
 
-def _private_tile(operands: Operands) -> Tile:
-    operands = private(operands)
+def _private_view(operands: Operands, shift: Array | None, owner: str) -> tuple[Tile, Any]:
+    """The tile and the shift, in a form that XLA does not recognise in any other owner's view."""
     dtype = accumulator_type(operands.wide["logits"].dtype)
-    tile = whole_tile(operands, _arithmetic_math(operands.label, dtype))
-    return tile._replace(column=private(tile.column.astype(dtype)))
+    column = whole_tile(operands, Math()).column.astype(dtype)
+    # Equal barriers are merged, so each carries a zero that is paired with a number of its own.
+    marked_zero = jnp.array([0, zlib.crc32(owner.encode())], dtype)
+    operands, shift, column, marked_zero = lax.optimization_barrier(
+        (operands, shift, column, marked_zero)
+    )
+    tile = whole_tile(operands, _arithmetic_math(operands.label, marked_zero[0]))
+    return tile._replace(column=column), None if shift is None else shift[..., None]
 
 
 def _masked_once(operands: Operands) -> Operands:
@@ -99,16 +102,20 @@ class CpuBackend(XlaBackend):
         if logits.size < FEWEST_ELEMENTS or logits.shape[-1] > MOST_CLASSES:
             return super().fold(fold, operands)
         operands = _masked_once(operands)
-        shift = None if fold.peak is None else row_maximum(fold.peak(_private_tile(operands)))
+        owner, shift = fold.terms.__qualname__, None
+        # Adding the view's zero keeps its mark from being dropped as unused.
+        if fold.peak is not None:
+            tile, _ = _private_view(operands, None, owner)
+            shift = row_maximum(fold.peak(tile)) + tile.math.constant(0)
 
-        def terms() -> dict[str, Array]:
-            view = None if shift is None else private(shift)[..., None]
-            return fold.terms(_private_tile(operands), view)
+        def sums(index: int) -> Sums:
+            tile, seen = _private_view(operands, shift, f"{owner}:{index}")
+            terms = fold.terms(tile, seen)
+            return {name: row_sum(term) + tile.math.constant(0) for name, term in terms.items()}
 
-        first = terms()
-        sums = {name: terms()[name] if index else first[name] for index, name in enumerate(first)}
-        return Summary(shift, {name: row_sum(term) for name, term in sums.items()})
+        first = sums(0)
+        return Summary(shift, {n: sums(i)[n] if i else first[n] for i, n in enumerate(first)})
 
     def write(self, write: Write, operands: Operands) -> Array:
         # Keeps per-row arithmetic from being redone for every element.
-        return super().write(write, private(operands))
+        return super().write(write, lax.optimization_barrier(operands))

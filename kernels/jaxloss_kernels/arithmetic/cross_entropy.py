@@ -66,14 +66,14 @@ class CrossEntropy:
         if self.dense:
             targets = widened(tile, "targets")
             terms["mass"] = targets
-            terms["negative"] = jnp.minimum(targets, 0.0)
+            terms["negative"] = jnp.minimum(targets, math.constant(0.0))
             terms["fit"] = math.product(targets, distance)
         if "label_smoothing" in tile.row:
             terms["count"] = is_present(x, math)
-            terms["depth"] = finite(distance) * (1 / DEPTH_UNIT) * terms["count"]
+            terms["depth"] = finite(distance, math) * math.constant(1 / DEPTH_UNIT) * terms["count"]
         if self.entropy:
             terms["whole"] = exponential
-            terms["moment"] = exponential * finite(distance)
+            terms["moment"] = exponential * finite(distance, math)
         return terms
 
     def _rescale(self, summary: Summary, shift: Array, row: Row, math: Math) -> Sums:

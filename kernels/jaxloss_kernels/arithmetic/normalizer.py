@@ -29,14 +29,14 @@ def logits(tile: Tile, name: str = "logits") -> Array:
     return values if present is None else jnp.where(present, values, -jnp.inf)
 
 
-def finite(x: Array) -> Array:
-    """Raises -inf to the lowest finite number."""
-    return jnp.maximum(x, jnp.finfo(x.dtype).min)
+def finite(x: Array, math: Math | None = None) -> Array:
+    """Raises -inf to the lowest finite number. A fold passes its `math` along with a whole tile."""
+    return jnp.maximum(x, (math or Math()).constant(jnp.finfo(x.dtype).min))
 
 
 def is_present(x: Array, math: Math) -> Array:
     """1.0 for a logit that takes part, 0.0 for an absent one."""
-    return math.at_least(x, jnp.finfo(x.dtype).min)
+    return math.at_least(x, math.constant(jnp.finfo(x.dtype).min))
 
 
 def gap(x: Array, shift: Array, row: Row, math: Math) -> Array:

@@ -23,7 +23,8 @@ def _no_terms(tile: Tile, shift: Array | None) -> Sums:
 def _first_maximum_key(tile: Tile, x: Array) -> Array:
     """Peaks at the first class that reaches `row["top"]`, where it is minus that class's index."""
     column = tile.column.astype(x.dtype) + tile.row["first_column"].astype(x.dtype)
-    return tile.math.greater(tile.row["top"], x) * -float(MOST_RANKED_CLASSES) - column
+    beyond_all = tile.math.constant(-float(MOST_RANKED_CLASSES))
+    return tile.math.greater(tile.row["top"], x) * beyond_all - column
 
 
 def _index_of(key: Array | None) -> Array:
@@ -36,7 +37,7 @@ def prediction_and_moment(fold_classes: FoldClasses, row: Row, shift: Array) -> 
 
     def terms(tile: Tile, _: Array) -> Sums:
         distance = gap(logits(tile), tile.row["top"], tile.row, tile.math)
-        return {"moment": tile.math.exp(distance) * finite(distance)}
+        return {"moment": tile.math.exp(distance) * finite(distance, tile.math)}
 
     fold = Fold(terms, peak=lambda tile: _first_maximum_key(tile, logits(tile)))
     summary = fold_classes(fold, {**row, "top": shift}, only="logits")
@@ -47,7 +48,7 @@ def rank(fold_classes: FoldClasses, row: Row, label_logit: Array) -> Array:
     """How many classes come before the label, with ties going to the lower index."""
 
     def terms(tile: Tile, _: None) -> Sums:
-        math, x, mark = tile.math, finite(logits(tile)), tile.row["mark"]
+        math, x, mark = tile.math, finite(logits(tile), tile.math), tile.row["mark"]
         earlier = math.greater(tile.row["label"].astype(x.dtype), tile.column.astype(x.dtype))
         ahead = jnp.maximum(math.greater(x, mark), math.at_least(x, mark) * earlier)
         return {"rank": ahead}
