@@ -42,3 +42,11 @@ def interpreter(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(params=[None, "speed", "memory"], ids=["logits", "speed", "memory"])
+def route(request, implementation):
+    """Each way to compute a cross-entropy, on each back end."""
+    from cases import Route  # after the devices are set
+
+    return Route(implementation, request.param)

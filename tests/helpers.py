@@ -56,6 +56,18 @@ def teacher_inputs(rows=(6,), classes=11, dtype=np.float32, features=5):
     return {"teacher_hidden": inputs["hidden"], "teacher_head": inputs["head"]}
 
 
+def traced_options(rows, classes):
+    """Every differentiable option of the cross-entropies but `denominator`, as arrays."""
+    return {
+        "weights": uniform(10, rows),
+        "class_weights": uniform(11, classes),
+        "label_smoothing": np.float32(0.2),
+        "z_loss": np.float32(0.03),
+        "softcap": np.float32(4.0),
+        "temperature": np.float32(0.8),
+    }
+
+
 def without(arguments, *names):
     return {name: value for name, value in arguments.items() if name not in names}
 

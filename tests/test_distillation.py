@@ -1,0 +1,138 @@
+"""distillation_loss and linear_distillation_loss."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    assert_close,
+    check,
+    expect,
+    head_inputs,
+    normal,
+    teacher_inputs,
+    uniform,
+    value_and_gradients,
+    without,
+)
+
+import jaxloss
+
+each_beta = pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
+
+
+def pair(shape, dtype=np.float32):
+    return {"logits": normal(0, shape, dtype, 2.0), "teacher_logits": normal(1, shape, dtype, 2.0)}
+
+
+def heads(rows, classes, dtype=np.float32):
+    return without(head_inputs(rows, classes, dtype), "labels") | teacher_inputs(
+        rows, classes, dtype
+    )
+
+
+@pytest.mark.smoke
+@each_beta
+def test_logits_with_masks_padding_and_dropped_rows(beta, implementation):
+    inputs, where = pair((5, 1300)), uniform(2, (5, 1300)) > 0.7
+    weights = np.float32([1, 0, 2, 0.5, 0])
+    for logits in inputs.values():
+        logits[~where], logits[:, 1200:], logits[1], logits[:, 5] = np.nan, np.inf, np.nan, -np.inf
+    options = {"where": where, "num_classes": 1200, "weights": weights, "temperature": 2.0}
+    wrt = ["logits", "weights"]
+    check("distillation_loss", wrt, beta=beta, implementation=implementation, **inputs, **options)
+
+
+@each_beta
+@pytest.mark.parametrize("strategy", ["speed", "memory"])
+def test_heads_of_different_sizes_with_every_option(beta, strategy):
+    inputs = heads((2, 700), 2305) | {"bias": normal(3, 2305), "teacher_bias": normal(4, 2305)}
+    weights = uniform(5, (2, 700)) * (uniform(6, (2, 700)) > 0.7)
+    inputs["hidden"][weights == 0] = inputs["teacher_hidden"][weights == 0] = np.nan
+    inputs |= {"teacher_head": inputs["teacher_head"].T, "teacher_transpose_head": True}
+    options = {"softcap": np.float32(4), "teacher_softcap": 6.0, "temperature": 2.0}
+    options |= {"weights": weights, "num_classes": 2100, "strategy": strategy}
+    wrt = ["hidden", "head", "bias", "softcap", "weights"]
+    check("linear_distillation_loss", wrt, beta=beta, **inputs, **options)
+
+
+@each_beta
+def test_heads_through_the_kernels(beta, interpreter):
+    inputs = heads((9,), 1300, jnp.bfloat16)
+    check("linear_distillation_loss", beta=beta, implementation=interpreter, **inputs)
+
+
+@each_beta
+def test_per_row_losses_of_a_frozen_tied_head(beta):
+    inputs = heads((2, 3), 1300)
+    inputs |= {"head": inputs["head"].T, "transpose_head": True}
+    check("linear_distillation_loss", ["hidden"], beta=beta, reduction="none", **inputs)
+
+
+@each_beta
+@pytest.mark.parametrize("name", ["distillation_loss", "linear_distillation_loss"])
+def test_the_temperature_has_its_true_gradient(name, beta):
+    inputs = pair((6, 11)) if name == "distillation_loss" else heads((6,), 11)
+    options = {"temperature": np.float32(1.5), "denominator": np.float32(4)}
+    check(name, list(options), beta=beta, **inputs, **options)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
+def test_other_types(dtype, x64):
+    loss, _ = check("distillation_loss", beta=0.5, **pair((4, 1300), dtype))
+    chex.assert_type(loss, np.float64 if dtype is np.float64 else np.float32)
+
+
+def test_any_class_axis():
+    inputs = pair((3, 4, 5))
+    moved = {name: np.moveaxis(logits, -1, 0) for name, logits in inputs.items()}
+    loss = jaxloss.distillation_loss(**moved, axis=0, reduction="none")
+    assert_close(loss, expect("distillation_loss", reduction="none", **inputs)[0])
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (jaxloss.distillation_loss, pair((6, 11))),
+        (jaxloss.linear_distillation_loss, heads((6,), 11)),
+    ],
+)
+def test_the_teacher_gets_no_gradient(function, inputs):
+    _, gradients, _ = value_and_gradients(function, list(inputs), inputs | {"beta": 0.5})
+    moved = {name for name, gradient in gradients.items() if gradient.any()}
+    assert moved == {name for name in inputs if "teacher" not in name}
+
+
+@pytest.mark.parametrize(
+    ("beta", "sparse"),
+    [(0.0, "teacher_logits"), (1.0, "logits"), (0.3, "logits"), (0.3, "teacher_logits")],
+)
+def test_a_class_that_only_one_side_has(beta, sparse):
+    inputs = pair((4, 11))
+    inputs[sparse][:, ::3] = -np.inf
+    loss, _ = check("distillation_loss", beta=beta, **inputs)
+    assert np.isfinite(loss)
+
+
+@pytest.mark.parametrize(("beta", "sparse"), [(0.0, "logits"), (1.0, "teacher_logits")])
+def test_mass_on_a_class_that_the_other_side_lacks_costs_infinity(beta, sparse):
+    inputs = pair((4, 11))
+    inputs[sparse][:, 3] = -np.inf
+    assert jaxloss.distillation_loss(**inputs, beta=beta) == np.inf
+
+
+@each_beta
+def test_a_shifted_copy_of_the_teacher_costs_nothing(beta):
+    teacher = np.round(normal(0, (4, 1300), scale=8.0)) / 4
+    step = jax.value_and_grad(lambda logits: jaxloss.distillation_loss(logits, teacher, beta=beta))
+    loss, gradient = jax.jit(step)(teacher + 4096)
+    assert_close(loss, 0.0, scale=1.0)
+    assert_close(gradient, np.zeros_like(teacher), scale=0.01)
+
+
+@each_beta
+def test_a_small_divergence_between_confident_rows_keeps_its_relative_accuracy(beta):
+    inputs = {"logits": np.float32([20, 0, 1]), "teacher_logits": np.float32([22, 0, 0])}
+    expected, _ = expect("distillation_loss", beta=beta, **inputs)
+    assert_close(jaxloss.distillation_loss(**inputs, beta=beta), expected, scale=0)
