@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from jaxloss_kernels.sizes import even_parts
+
 # A float32 tile of this size stays in a CPU's last-level cache between the passes over it.
 CPU_ROWS, CPU_CLASSES = 1024, 2048
 # Below this hidden size a CPU makes a tile's logits again sooner than it stores and fetches them.
@@ -18,12 +20,6 @@ class Plan(NamedTuple):
     rows: int  # in a chunk
     classes: int  # in a tile
     keep: bool  # whether a chunk's logits are kept for its later passes, or made again
-
-
-def even_parts(size: int, most: int, multiple: int) -> int:
-    """The size of the fewest equal parts, of about `most` each, that cover `size`."""
-    parts = max(-(-size // most), 1)
-    return min(size, -(-size // (parts * multiple)) * multiple)
 
 
 def plan_tiles(

@@ -1,0 +1,1 @@
+"""What the GPU and TPU back ends share: how a kernel is described, batched and called."""

@@ -1,0 +1,63 @@
+"""One call of a kernel, and the types of what it reads and writes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss_kernels.tiles import Fold, Math, Operands, Prepare, Row, Summary, Tile, Write
+
+Outputs = tuple[Summary | None, Array | None]
+"""The row summaries if the job folds, and the result if it writes."""
+
+
+class Job(NamedTuple):
+    """A fold, a write, or both with `prepare` between them."""
+
+    fold: Fold | None = None
+    prepare: Prepare | None = None
+    write: Write | None = None
+
+
+def replaced_operand(job: Job, operands: Operands) -> Array | None:
+    """The operand whose buffer can hold the result, if there is one."""
+    if job.write is None or job.write.replaces is None:
+        return None
+    operand = operands.wide[job.write.replaces]
+    fits = operand.dtype == job.write.dtype and job.write.replaces in full_sized(operands)
+    return operand if fits else None
+
+
+def full_sized(operands: Operands) -> dict[str, Array]:
+    """The wide operands that are not broadcast."""
+    shape = operands.wide["logits"].shape
+    return {name: array for name, array in operands.wide.items() if array.shape == shape}
+
+
+def survey(job: Job, operands: Operands) -> tuple[Summary | None, int]:
+    """Traces the job on one element: its summary's type, and its longest callback's operations."""
+    types = jax.tree.map(lambda array: jax.ShapeDtypeStruct((), array.dtype), operands)
+    wide, row, label = types
+
+    def trace(callback: Callable[[Tile], Any]) -> tuple[Any, int]:
+        def on_element(wide: Any, row: Row, column: Array, label: Array | None) -> Any:
+            return callback(Tile(wide, row, column, label is not None and label == column, Math()))
+
+        column = jax.ShapeDtypeStruct((), jnp.int32)
+        jaxpr, result = jax.make_jaxpr(on_element, return_shape=True)(wide, row, column, label)
+        return result, len(jaxpr.eqns)
+
+    def summarise(fold: Fold, tile: Tile) -> Summary:
+        shift = None if fold.peak is None else fold.peak(tile)
+        return Summary(shift, fold.terms(tile, shift))
+
+    summary, operations = trace(functools.partial(summarise, job.fold)) if job.fold else (None, 0)
+    if prepare := job.prepare:
+        row = jax.eval_shape(lambda *args: prepare(*args, Math()), summary, row)
+    if job.write is not None:
+        operations = max(operations, trace(job.write.values)[1])
+    shape = (len(operands.wide["logits"]), 1)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x.dtype), summary), operations
