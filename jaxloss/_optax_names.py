@@ -10,7 +10,9 @@ from jax.typing import ArrayLike
 from jaxloss import _arguments as check
 from jaxloss._arguments import Checked
 from jaxloss._axes import row_shape
+from jaxloss._call import Call, run
 from jaxloss._cross_entropy import cross_entropy
+from jaxloss_kernels.arithmetic.cross_entropy import CrossEntropy
 
 
 def softmax_cross_entropy(
@@ -22,6 +24,7 @@ def softmax_cross_entropy(
     """Each row's cross-entropy with dense targets of any type, which must have the logits' shape.
 
     `where` has the logits' rank or the rows'. The terms that it masks are left out of the sum.
+    The loss is linear in the targets, which unlike those of `cross_entropy` may be negative.
 
     >>> jaxloss.softmax_cross_entropy(jnp.zeros((1, 2)), jnp.array([[0, 1]]))
     Array([0.6931472], dtype=float32)
@@ -30,10 +33,10 @@ def softmax_cross_entropy(
     check.shaped("labels", targets, logits.shape, "one target per logit")
     targets = targets.astype("float32") if targets.dtype.kind in "biu" else targets
     axes = check.class_axes(axis, "logits", logits.shape)
-    mask = _mask(where, logits.shape, axes)
-    if mask is not None:
-        targets = _library(mask, targets).where(mask, targets, targets.dtype.type(0))
-    return cross_entropy(logits, targets, axis=axes, where=mask, reduction="none")
+    inputs = {"logits": logits, "targets": check.floating("labels", targets)}
+    if (mask := _mask(where, logits.shape, axes)) is not None:
+        inputs |= {"where": mask, "targets": jnp.where(mask, targets, 0)}
+    return run(Call(CrossEntropy(dense=True, signed=True), "none", None, "auto", axes=axes), inputs)
 
 
 def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
@@ -69,9 +72,9 @@ def softmax_cross_entropy_with_integer_labels(
     )
 
 
-def _library(*arrays: Checked) -> Any:
+def _library(array: Checked) -> Any:
     """NumPy if it will do, so that host values are still checked."""
-    return np if all(map(check.on_host, arrays)) else jnp
+    return np if check.on_host(array) else jnp
 
 
 def _mask(where: Any, shape: tuple[int, ...], axes: tuple[int, ...]) -> Checked | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxloss._backends import Dispatch
 from jaxloss._linear_map import (
@@ -154,5 +154,6 @@ def may_count(weights: Array) -> Array:
 
 @partial(may_count.defjvp, symbolic_zeros=True)
 def _may_count_jvp(primals: Any, tangents: Any) -> Any:
-    everything = jnp.ones_like(lax.stop_gradient(primals[0]), bool)
+    # Made from the weights, so that under vmap it is batched as the primal result is.
+    everything = (primals[0] != 0) | True
     return everything, zero_tangents(everything)

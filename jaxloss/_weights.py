@@ -83,6 +83,11 @@ def with_targets(weights: RowWeights, mass: Array, negative: Array) -> tuple[Row
     return weights._replace(real=mass > 0, invalid=invalid), empty | (weights.weight == 0)
 
 
+def divisor_weight(weights: RowWeights, losses: Array, dropped: Array) -> Array:
+    """Each row's part in a mean's divisor. A dropped row with no finite loss gets no gradient."""
+    return jnp.where(dropped & ~(weights.real & jnp.isfinite(losses)), 0.0, weights.weight)
+
+
 def divisor(weight: Array, inputs: Inputs, shards: Shards) -> Array:
     """What a mean divides by. `weight` is 0 in dropped rows."""
     if "denominator" in inputs:

@@ -99,7 +99,8 @@ class CpuBackend(XlaBackend):
 
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         logits = operands.wide["logits"]
-        if logits.size < FEWEST_ELEMENTS or logits.shape[-1] > MOST_CLASSES:
+        symbolic = jax.export.is_symbolic_dim(logits.size)
+        if symbolic or logits.size < FEWEST_ELEMENTS or logits.shape[-1] > MOST_CLASSES:
             return super().fold(fold, operands)
         operands = _masked_once(operands)
         owner, shift = fold.terms.__qualname__, None

@@ -51,6 +51,7 @@ class CrossEntropy:
     """Outputs the row's loss and, with `entropy`, its entropy. Options are entries of the row."""
 
     dense: bool = False
+    signed: bool = False  # whether dense targets may be negative, as optax's may
     entropy: bool = False
     statistics: bool = False
 
@@ -112,7 +113,9 @@ class CrossEntropy:
 
     def _has_target(self, summary: Summary, value: Array) -> Array:
         """`value`, or 0 in rows whose dense target is all zero."""
-        return jnp.where(summary.sums["mass"] == 0, 0.0, value) if self.dense else value
+        if not self.dense:
+            return value
+        return jnp.where((summary.sums["mass"] == 0) & (summary.sums["negative"] == 0), 0.0, value)
 
     def measure(self, fold_classes: FoldClasses, row: Row) -> Measured:
         summary = fold_classes(self.single_fold(), row)

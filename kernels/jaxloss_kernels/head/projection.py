@@ -97,7 +97,7 @@ class Projection:
             bias = slice_along(self.bias, tile.start, tile.size, 0).astype(self.dtype)
         if tile.overlap is not None:
             bias = jnp.where(jnp.arange(tile.size) < tile.overlap, -jnp.inf, bias)
-        return logits + bias if isinstance(bias, Array) else logits
+        return logits + bias[None] if isinstance(bias, Array) else logits
 
     def gradients(
         self, hidden: Array, tile: ClassTile, row: Row, gradient: Array, wanted: frozenset[str]
