@@ -100,10 +100,10 @@ def test_every_plan_covers_its_row_and_fits_the_hardware(has_clusters):
     widths = [*range(1, 300), *(2**power + odd for power in range(9, 23) for odd in (-1, 0, 1, 8))]
     operands = [(2,), (4,), (2, 1), (2, 4, 1), (4, 4, 4, 1)]
     passes = [(0, True), (2, True), (4, True), (2, False)]
-    for rows, classes, sizes, (write_size, folds) in itertools.product(
-        (1, 4096), widths, operands, passes
+    for rows, classes, sizes, (write_size, folds), operations in itertools.product(
+        (1, 4096), widths, operands, passes, (5, 40, 100)
     ):
-        plan = choose_plan(Work(rows, classes, sizes, write_size, folds, has_clusters))
+        plan = choose_plan(Work(rows, classes, sizes, write_size, folds, operations, has_clusters))
         reach = plan.lanes * plan.steps * plan.runs * plan.length
         worst_skew = max(row * classes % plan.alignment for row in range(plan.alignment))
         assert reach >= (classes + worst_skew) // plan.length * plan.length

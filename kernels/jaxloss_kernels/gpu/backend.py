@@ -1,33 +1,13 @@
-"""The three passes of a back end, as calls of the one kernel."""
+"""The NVIDIA kernel as a back end."""
 
-from dataclasses import dataclass
-from typing import Any
-
-from jax import Array
-
-from jaxloss_kernels.gpu.kernel import Job
-from jaxloss_kernels.tiles import Fold, Operands, Prepare, Summary, Write
+from jaxloss_kernels.pallas.backend import KernelBackend
+from jaxloss_kernels.pallas.job import Job, Outputs
+from jaxloss_kernels.tiles import Operands
 
 
-@dataclass(frozen=True)
-class GpuBackend:
-    """Takes `[rows, classes]` operands. With `interpret`, the kernel runs on any platform."""
-
-    interpret: bool = False
-
-    def fold(self, fold: Fold, operands: Operands) -> Summary:
-        return self._run(Job(fold=fold), operands)[0]
-
-    def write(self, write: Write, operands: Operands) -> Array:
-        return self._run(Job(write=write), operands)[1]
-
-    def fold_and_write(
-        self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
-    ) -> tuple[Summary, Array]:
-        return self._run(Job(fold, prepare, write), operands)
-
-    def _run(self, job: Job, operands: Operands) -> tuple[Any, Any]:
+class GpuBackend(KernelBackend):
+    def launch(self, job: Job, operands: Operands) -> Outputs:
         # Mosaic is slow to import, and old versions of JAX lack parts of it.
-        from jaxloss_kernels.gpu.batching import run
+        from jaxloss_kernels.gpu.launch import launch
 
-        return run(job, operands, self.interpret)
+        return launch(job, operands, self.interpret)

@@ -117,7 +117,7 @@ class HardwareThreads:
                     scalars += _read(space, part, flag, dtype, at_once)
             return scalars
 
-        return per_thread(emit, [ref], span[:3], dtype, len(span.starts) * span.length)
+        return per_thread(emit, [ref], span[:3], dtype, span.size)
 
     def store(self, ref: Ref, span: Span, tile: Array) -> None:
         def emit(base: Register, row: Any, starts: Any, active: Any, scalars: Any) -> None:
@@ -129,7 +129,7 @@ class HardwareThreads:
                 code = f"@$0 st.global.{suffix} [$1], {operands};"
                 ptx(code, [flag, address, *repack(run, kinds[0])])
 
-        per_thread(emit, [ref], [*span[:3], fill(tile, len(span.starts) * span.length)])
+        per_thread(emit, [ref], [*span[:3], fill(tile, span.size)], writes=True)
 
     def _slots(self, step: Array) -> Span:
         """Neighbouring threads have neighbouring slots, which avoids bank conflicts."""
@@ -150,7 +150,7 @@ class HardwareThreads:
             for operands in zip(active, targets, sources, strict=True):
                 ptx(code, operands)
 
-        per_thread(emit, [ref, shelf], [*span[:3], *self._slots(step)[:2]])
+        per_thread(emit, [ref, shelf], [*span[:3], *self._slots(step)[:2]], writes=True)
 
     def await_prefetches(self) -> None:
         per_thread(lambda: ptx("cp.async.wait_all;", []), [], [])
@@ -163,13 +163,13 @@ class HardwareThreads:
         def emit(registers: list[Register]) -> list[Register]:
             return [register for register in registers for _ in range(span.length)]
 
-        return per_thread(emit, [], [scalars], scalars[0].dtype, len(scalars) * span.length)
+        return per_thread(emit, [], [scalars], scalars[0].dtype, span.size)
 
     def places(self, span: Span) -> Array:
         def emit() -> list[Register]:
             return [mgpu.c(place, integer(32)) for place in range(span.length)] * len(span.starts)
 
-        return per_thread(emit, [], [], jnp.int32, len(span.starts) * span.length)
+        return per_thread(emit, [], [], jnp.int32, span.size)
 
     def reduce(self, reduction: Reduction, span: Span, tile: Array) -> Array:
         def emit(active: list[Register], scalars: list[Register]) -> list[Register]:
@@ -180,7 +180,7 @@ class HardwareThreads:
             ]
             return [_reduce_pairwise(reduction, totals)]
 
-        whole = fill(tile, len(span.starts) * span.length)
+        whole = fill(tile, span.size)
         return per_thread(emit, [], [span.active, whole], tile.dtype)
 
     def shuffle(self, scalar: Array, distance: int) -> Array:
@@ -208,7 +208,7 @@ class HardwareThreads:
                 ptx(post, [*posts, address, value, *lane])
             ptx(barrier, [])
 
-        per_thread(emit, [board], [warp, lane, lane < plan.blocks, scalars])
+        per_thread(emit, [board], [warp, lane, lane < plan.blocks, scalars], writes=True)
         source = (warp & -warps) + (lane & (warps - 1))
         return [
             [

@@ -11,11 +11,11 @@ from jax import Array, lax
 
 from jaxloss_kernels.gpu.plan import Plan, ceil_div
 from jaxloss_kernels.gpu.threads import WARP, Flag, Ref, Span, Threads
+from jaxloss_kernels.pallas.job import Job
 from jaxloss_kernels.tiles import (
     Fold,
     Math,
     Operands,
-    Prepare,
     Row,
     Summary,
     Tile,
@@ -26,14 +26,6 @@ from jaxloss_kernels.tiles import (
 )
 
 Carry = TypeVar("Carry")
-
-
-class Job(NamedTuple):
-    """A fold, a write, or both with `prepare` between them."""
-
-    fold: Fold | None = None
-    prepare: Prepare | None = None
-    write: Write | None = None
 
 
 class Memory(NamedTuple):

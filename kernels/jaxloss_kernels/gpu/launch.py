@@ -10,21 +10,20 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxloss_kernels.gpu.donation import knowing_donation
 from jaxloss_kernels.gpu.hardware import HardwareThreads
 from jaxloss_kernels.gpu.interpreted import InterpretedThreads, empty_ledger, raise_faults
-from jaxloss_kernels.gpu.kernel import Job, Memory, RowKernel
+from jaxloss_kernels.gpu.kernel import Memory, RowKernel
 from jaxloss_kernels.gpu.plan import Plan, Work, ceil_div, choose_plan
 from jaxloss_kernels.gpu.support import compute_capability
 from jaxloss_kernels.gpu.threads import WARPGROUP, Ref
-from jaxloss_kernels.tiles import Fold, Math, Operands, Summary, Tile
-
-Outputs = tuple[Summary | None, Array | None]
+from jaxloss_kernels.pallas.donation import knowing_donation
+from jaxloss_kernels.pallas.job import Job, Outputs, full_sized, replaced_operand, survey
+from jaxloss_kernels.tiles import Operands
 
 
 def launch(job: Job, operands: Operands, interpret: bool) -> Outputs:
     """The row summaries if the job folds, and the result if it writes."""
-    replaced = _replaced(job, operands)
+    replaced = replaced_operand(job, operands)
     call = functools.partial(_call, job, interpret)
     if replaced is None or interpret:
         # The interpreter always works in place, since that is where threads could race.
@@ -32,37 +31,18 @@ def launch(job: Job, operands: Operands, interpret: bool) -> Outputs:
     return knowing_donation(call, operands, replaced)
 
 
-def _replaced(job: Job, operands: Operands) -> Array | None:
-    if job.write is None or job.write.replaces is None:
-        return None
-    operand = operands.wide[job.write.replaces]
-    fits = operand.dtype == job.write.dtype and job.write.replaces in _full_sized(operands)
-    return operand if fits else None
-
-
-def _full_sized(operands: Operands) -> dict[str, Array]:
-    shape = operands.wide["logits"].shape
-    return {name: array for name, array in operands.wide.items() if array.shape == shape}
-
-
-def _plan(job: Job, operands: Operands) -> Plan:
+def _plan(job: Job, operands: Operands, operations: int) -> Plan:
     rows, classes = operands.wide["logits"].shape
-    read_sizes = tuple(array.dtype.itemsize for array in _full_sized(operands).values())
-    write_size = 0 if job.write is None else jnp.dtype(job.write.dtype).itemsize
-    has_clusters = compute_capability() >= (9, 0)
-    return choose_plan(Work(rows, classes, read_sizes, write_size, bool(job.fold), has_clusters))
-
-
-def _summary_type(fold: Fold, operands: Operands) -> Summary:
-    def summarise(operands: Operands) -> Summary:
-        wide, row, label = jax.tree.map(lambda array: jnp.zeros((), array.dtype), operands)
-        tile = Tile(wide, row, jnp.int32(0), label is not None and label == 0, Math())
-        shift = None if fold.peak is None else fold.peak(tile)
-        return Summary(shift, fold.terms(tile, shift))
-
-    shape = (len(operands.wide["logits"]), 1)
-    scalars = jax.eval_shape(summarise, operands)
-    return jax.tree.map(lambda scalar: jax.ShapeDtypeStruct(shape, scalar.dtype), scalars)
+    work = Work(
+        rows,
+        classes,
+        read_sizes=tuple(array.dtype.itemsize for array in full_sized(operands).values()),
+        write_size=0 if job.write is None else jnp.dtype(job.write.dtype).itemsize,
+        folds=job.fold is not None,
+        operations=operations,
+        has_clusters=compute_capability() >= (9, 0),
+    )
+    return choose_plan(work)
 
 
 def _mesh(job: Job, plan: Plan, rows: int, interpret: bool) -> dict[str, Any]:
@@ -83,12 +63,12 @@ def _mesh(job: Job, plan: Plan, rows: int, interpret: bool) -> dict[str, Any]:
 
 
 def _call(job: Job, interpret: bool, operands: Operands, in_place: bool) -> Outputs:
-    plan, shape = _plan(job, operands), operands.wide["logits"].shape
+    summary_type, operations = survey(job, operands)
+    plan, shape = _plan(job, operands, operations), operands.wide["logits"].shape
     threads = InterpretedThreads(plan) if interpret else HardwareThreads(plan)
-    summary_type = job.fold and _summary_type(job.fold, operands)
     result_type = job.write and jax.ShapeDtypeStruct(shape, job.write.dtype)
     out_types, out_structure = jax.tree.flatten((summary_type, None if in_place else result_type))
-    shelved = _full_sized(operands) if plan.shelved else {}
+    shelved = full_sized(operands) if plan.shelved else {}
     scratch_types = {name: threads.shelf_type(array.dtype) for name, array in shelved.items()}
     if job.fold and plan.warps_per_row > 1:
         scratch_types["board"] = threads.board_type(len(jax.tree.leaves(summary_type)))

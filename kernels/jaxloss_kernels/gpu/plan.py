@@ -7,7 +7,8 @@ from jaxloss_kernels.gpu.threads import WARP, WARPGROUP
 
 _ACCESS_BYTES = 16
 _LINE_BYTES = 128
-_MOST_RUNS = 4
+_STEP_ELEMENTS = 32
+_OPERATION_LIMITS = (16, 64)  # past each, a step takes half as many elements
 _MOST_CLUSTER_BLOCKS = 8  # the portable limit
 _BLOCK = 256
 # Three such blocks fit on a Hopper multiprocessor, so one loads while another computes.
@@ -50,6 +51,7 @@ class Work(NamedTuple):
     read_sizes: tuple[int, ...]  # bytes per element of each full-sized operand
     write_size: int  # 0 if nothing is written
     folds: bool
+    operations: int  # on each element, in the longer of the fold and the write
     has_clusters: bool
 
 
@@ -67,7 +69,7 @@ def choose_plan(work: Work) -> Plan:
     # A row that starts off a boundary reaches into runs that are partly its neighbours'.
     slack = alignment - math.gcd(work.classes, alignment)
     count = (work.classes + slack) // length
-    most_runs = _MOST_RUNS * (2 if length == 1 else 1)
+    most_runs = _most_runs(work, length)
     lanes = _power_of_two_from(ceil_div(count, most_runs))
     if lanes <= _BLOCK:
         block = max(lanes, WARPGROUP)
@@ -85,6 +87,14 @@ def choose_plan(work: Work) -> Plan:
     steps = ceil_div(count, lanes * most_runs)
     runs = ceil_div(count, lanes * steps)
     return Plan(lanes, length, runs, steps, _BLOCK, blocks, alignment, shelved and steps > 1)
+
+
+def _most_runs(work: Work, length: int) -> int:
+    """The compiler interleaves a step's elements, so long arithmetic has registers for few."""
+    elements = _STEP_ELEMENTS
+    for limit in _OPERATION_LIMITS:
+        elements //= 2 if work.operations > limit else 1
+    return min(elements // length, 8 if length == 1 else 4)
 
 
 def _access(work: Work) -> tuple[int, int]:

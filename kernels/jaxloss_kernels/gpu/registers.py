@@ -86,22 +86,30 @@ def _address(ref: Register) -> Register:
     return llvm.ptrtoint(integer(32 if utils.is_smem_ref(ref) else 64), utils.memref_ptr(ref))
 
 
+def _ref_type(written: bool) -> Any:
+    # JAX 0.11.2 takes every ref to be written, and does not mind if it is an input.
+    return plgpu.RefType(write=written) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
+
 def per_thread(
     emit: Callable[..., Sequence[Register] | None],
     refs: Sequence[Ref],
     values: Sequence[Any],
     dtype: Any = None,
     count: int = 1,
+    writes: bool = False,
 ) -> Any:
     """Call `emit` at lowering with each ref's address and a list of each value's registers.
 
     A value may be a list of scalars. What `emit` returns becomes `count` elements of `dtype`.
+    With `writes`, it writes to the last ref.
     """
     groups = [value if isinstance(value, list | tuple) else [value] for value in values]
     arrays = [_laid_out(value) for group in groups for value in group]
     shape = _shape(count)
     result = None if dtype is None else plgpu.ShapeDtypeStruct(shape, dtype, _layout(shape))
-    arg_types = [plgpu.RefType()] * len(refs) + [_layout(array.shape) for array in arrays]
+    arg_types = [_ref_type(writes and ref is refs[-1]) for ref in refs]
+    arg_types += [_layout(array.shape) for array in arrays]
 
     @plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
     def inlined(_: Any, *args: Any) -> Any:

@@ -29,6 +29,10 @@ class Span(NamedTuple):
     active: Sequence[Flag]
     length: int
 
+    @property
+    def size(self) -> int:
+        return len(self.starts) * self.length
+
 
 class Threads(Protocol):
     """The operations that Pallas, whose unit is 128 threads in step, has no words for."""
