@@ -1,0 +1,1 @@
+"""`python -m jaxloss.selfcheck` checks and times the Pallas kernels on the local accelerator."""
