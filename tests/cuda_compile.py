@@ -7,6 +7,7 @@ module-level function to `in_subprocess`, and that function places its arguments
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +15,11 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import topologies
 
 HAS_CUDA_COMPILER = importlib.util.find_spec("jax_cuda13_plugin") is not None
+needs_compiler = pytest.mark.skipif(not HAS_CUDA_COMPILER, reason="needs JAX's CUDA plugin")
 _RESULT_MARK = "result of the subprocess: "
 
 
@@ -105,3 +108,8 @@ def in_subprocess(function, *arguments, timeout=600):
     assert done.returncode == 0, done.stdout
     result = done.stdout.rpartition(_RESULT_MARK)[2].splitlines()[0]
     return Finished(json.loads(result), done.stdout)
+
+
+def spilled_bytes(log):
+    """From each mention of spills in ptxas's reports."""
+    return [int(count) for count in re.findall(r"(\d+) bytes spill stores", log)]

@@ -1,7 +1,6 @@
 """The GPU kernel at real sizes, without a GPU: lowered, and compiled through ptxas."""
 
 import functools
-import re
 from unittest import mock
 
 import cuda_compile
@@ -9,16 +8,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 from conftest import needs_interpreters
-from cuda_compile import compile_for_gpu, in_subprocess
+from cuda_compile import compile_for_gpu, in_subprocess, needs_compiler, spilled_bytes
 from gpu_probe import REGIMES, Probe
 
 from jaxloss_kernels.gpu import GpuBackend, refusal
 from jaxloss_kernels.gpu.plan import Plan
 
 pytestmark = needs_interpreters
-needs_compiler = pytest.mark.skipif(
-    not cuda_compile.HAS_CUDA_COMPILER, reason="JAX's CUDA plugin is not installed"
-)
 
 
 def at_real_size(probe):
@@ -33,11 +29,6 @@ def on_hardware(probe):
 def lower(probe, **jit_options):
     traced = jax.jit(on_hardware(probe), **jit_options).trace(probe.operand_types())
     return traced.lower(lowering_platforms=("cuda",)).as_text()
-
-
-def spilled_bytes(log):
-    """For each kernel in ptxas's reports."""
-    return [int(count) for count in re.findall(r"(\d+) bytes spill stores", log)]
 
 
 @pytest.mark.parametrize("regime", REGIMES)

@@ -68,9 +68,14 @@ class Engine:
     on_cpu: bool = False
     one_pass: bool = False  # whether reading a row once for value and gradient pays
 
+    def _label_terms(self, fold: Fold, operands: Operands) -> Sums:
+        terms = label_terms(fold, operands)
+        # XLA would gather again after the kernel, and copy logits that it could have overwritten.
+        return jax.lax.optimization_barrier(terms) if self.one_pass else terms
+
     def fold_piece(self, fold: Fold, operands: Operands) -> Summary:
         shift, sums = self.backend.fold(fold, operands)
-        return Summary(shift, sums | label_terms(fold, operands))
+        return Summary(shift, sums | self._label_terms(fold, operands))
 
     def joined(self, fold: Fold, summary: Summary, row: Row) -> Summary:
         """The summary of whole rows, from that of this device's classes."""
@@ -87,7 +92,7 @@ class Engine:
             summary = self.fold(wide, fold, row)
             prepared = operands_of(wide, prepare(summary, row, Math()))
             return summary, self.backend.write(write, prepared)
-        picked = label_terms(fold, operands_of(wide, row))
+        picked = self._label_terms(fold, operands_of(wide, row))
 
         def prepare_with_label(summary: Summary, row: Row, math: Math) -> Row:
             sums = summary.sums | {name: row[name] for name in picked}
