@@ -59,6 +59,12 @@ class Dispatch:
         gpu = _family("gpu")
         return hopper and not gpu.refusal(self.logits) and gpu.is_faster(self.kind, self.logits)
 
+    @property
+    def expects_gpu_kernel(self) -> bool:
+        """Whether to shape the call for the GPU kernel, before the platform is known for sure."""
+        named = self.implementation == "pallas" and jax.default_backend() != "tpu"
+        return named or self.implementation == "gpu_interpret" or self.prefers_gpu_kernel
+
     def _refusal(self, family: str) -> str | None:
         reason = _family(family).refusal(self.logits)
         return reason and f"implementation={self.implementation!r} cannot run this call: {reason}"
