@@ -12,6 +12,7 @@ from jaxloss._optax_names import (
     softmax_cross_entropy,
     softmax_cross_entropy_with_integer_labels,
 )
+from jaxloss._parallelize import parallelize
 from jaxloss._softmax import log_softmax, softmax
 from jaxloss._stats import RowStats
 
@@ -27,6 +28,7 @@ __all__ = [
     "linear_log_probs",
     "log_softmax",
     "nll_loss",
+    "parallelize",
     "safe_softmax_cross_entropy",
     "softmax",
     "softmax_cross_entropy",

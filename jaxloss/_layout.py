@@ -1,33 +1,92 @@
-"""Splitting a call over a mesh."""
+"""Naming the mesh axes that split a call."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
-from jaxloss._arguments import Inputs
-from jaxloss._shards import Shards
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+AnyMesh = Mesh | AbstractMesh
+AxisNames = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class MeshLayout:
-    """Names the mesh axes that split the rows and the classes."""
+    """Names the mesh axes that split the rows and the classes. Hashable, and can be pickled.
 
-    batch: Any = None
-    classes: Any = None
+    >>> jaxloss.MeshLayout(batch=("replica", "data"), classes="model")
+    MeshLayout(batch=('replica', 'data'), classes='model')
+
+    Attributes:
+        batch: The mesh axis or axes that split the first row axis, or a `PartitionSpec` with an
+            entry for each row axis. Alone, it is data parallelism.
+        classes: The mesh axis or axes that split the classes, the first most coarsely. Alone, it
+            is model parallelism.
+    """
+
+    # Compared by meaning: JAX holds `P("a", "b")` equal to `("a", "b")`, which splits one axis.
+    batch: str | AxisNames | PartitionSpec | None = field(default=None, compare=False)
+    classes: str | AxisNames | None = field(default=None, compare=False)
+    _rows: tuple[AxisNames, ...] = field(init=False, repr=False)
+    _classes: AxisNames = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        entries = self.batch if isinstance(self.batch, PartitionSpec) else [self.batch]
+        rows = [axis_names(entry, "batch") for entry in entries]
+        while rows and not rows[-1]:
+            rows.pop()
+        object.__setattr__(self, "_rows", tuple(rows))
+        object.__setattr__(self, "_classes", axis_names(self.classes, "classes"))
+        names = [*sum(rows, ()), *self._classes]
+        if len(set(names)) < len(names):
+            raise ValueError(
+                f"a mesh axis can split only one array axis, got batch={self.batch!r} and "
+                f"classes={self.classes!r}"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A stored format, so it holds nothing of JAX's: a list stands for a `PartitionSpec`.
+        batch = list(self.batch) if isinstance(self.batch, PartitionSpec) else self.batch
+        return {"batch": batch, "classes": self.classes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        batch = state["batch"]
+        batch = PartitionSpec(*batch) if isinstance(batch, list) else batch
+        MeshLayout.__init__(self, batch, state["classes"])
+
+
+@dataclass(frozen=True)
+class PlacedLayout(MeshLayout):
+    """A layout that brings its mesh along, for arrays that are on none."""
+
+    mesh: AnyMesh = field(kw_only=True, repr=False)
+
+
+def axis_names(entry: Any, argument: str = "a PartitionSpec's entry") -> AxisNames:
+    names = () if entry is None else (entry,) if isinstance(entry, str) else entry
+    if type(names) is not tuple or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{argument} must name mesh axes with a string or a tuple, got {entry!r}")
+    return names
+
+
+def checked_layout(layout: Any) -> MeshLayout:
+    if not isinstance(layout, MeshLayout):
+        raise TypeError(f"layout must be a MeshLayout(batch=..., classes=...), got {layout!r}")
+    return layout
+
+
+def is_mapped(name: str) -> bool:
+    """Whether the caller's `shard_map`, `pmap` or `vmap` has split the arrays over this axis."""
+    try:
+        lax.axis_size(name)
+    except NameError:
+        return False
+    return True
 
 
 def total_classes(width: int, layout: MeshLayout | None) -> int:
     """How many classes a row has over all devices, when the caller's arrays hold `width`."""
-    return width
-
-
-def distribute(
-    local: Callable[[Shards, Inputs], Any],
-    inputs: Inputs,
-    layout: MeshLayout | None,
-    transposed: frozenset[str] = frozenset(),
-) -> Any:
-    """Runs `local` on each device's share of canonical `inputs`."""
-    if layout is not None:
-        raise NotImplementedError("layout")
-    return local(Shards(), inputs)
+    if layout is None:
+        return width
+    return width * math.prod(map(lax.axis_size, filter(is_mapped, checked_layout(layout)._classes)))

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 
 from jaxloss import _arguments as check
 from jaxloss._arguments import Inputs
+from jaxloss._distribute import distribute
 from jaxloss._labels import narrowed
-from jaxloss._layout import MeshLayout, distribute
+from jaxloss._layout import MeshLayout
 from jaxloss._shards import Shards
 from jaxloss._stats import RowStats
 from jaxloss._wide_sums import add_counts, add_sums, count_value, group_totals, sum_value, widen

@@ -13,7 +13,8 @@ from jaxloss import _arguments as check
 from jaxloss._arguments import Inputs
 from jaxloss._axes import classes_back, classes_last
 from jaxloss._backends import IMPLEMENTATIONS, Dispatch, Implementation
-from jaxloss._layout import MeshLayout, distribute
+from jaxloss._distribute import distribute
+from jaxloss._layout import MeshLayout
 from jaxloss._linear_map import linear_map, zero_tangents
 from jaxloss._shards import Shards
 from jaxloss_kernels.arithmetic import softmax as passes

@@ -1,0 +1,142 @@
+"""Running a call on each device's share of it, wherever the caller stands."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jaxloss._arguments import Inputs
+from jaxloss._layout import AnyMesh, AxisNames, MeshLayout, PlacedLayout, checked_layout, is_mapped
+from jaxloss._layout_mapped import check_shards
+from jaxloss._layout_padding import padded
+from jaxloss._layout_split import (
+    CLASSES,
+    Roles,
+    Split,
+    check_names,
+    check_rank,
+    check_types,
+    roles_of,
+    sizes_of,
+    split_in_types,
+)
+from jaxloss._shards import Shards
+
+Local = Callable[[Shards, Inputs], Any]
+
+
+def distribute(
+    local: Local,
+    inputs: Inputs,
+    layout: MeshLayout | None,
+    transposed: frozenset[str] = frozenset(),
+) -> Any:
+    """Runs `local` on each device's share of canonical `inputs`.
+
+    Its results are scalars, or have the rows' shape or the logits'. Where the inputs have no
+    classes, they are totals over all rows.
+    """
+    mesh = layout.mesh if isinstance(layout, PlacedLayout) else _mesh_around(inputs)
+    if layout is None and mesh.empty:
+        return local(Shards(), inputs)
+    roles = roles_of(inputs, transposed)
+    sizes = sizes_of(inputs, roles)
+    named = Split.of(MeshLayout() if layout is None else checked_layout(layout))
+    if CLASSES not in sizes:
+        named = named.only(lambda name: name in named.batch)
+
+    mapped, split = named.only(is_mapped), named.only(lambda name: not is_mapped(name))
+    check_shards(mapped, inputs, roles)
+    if given := bool(split.names):
+        check_names(split, mesh)
+        check_rank(split, sizes)
+    else:
+        split = split_in_types(inputs, roles)
+    check_types(split, inputs, roles, given)
+
+    # Without a layout, only the compiler knows how Auto axes split the arrays.
+    taken = mesh.explicit_axes + (mesh.auto_axes if given else ())
+    automatic = any(mesh.shape[name] > 1 for name in mesh.auto_axes if name not in taken)
+    shards = Shards(mapped.batch, mapped(CLASSES), automatic)
+    if not taken:
+        return local(shards, inputs)
+
+    counts = {role: math.prod(mesh.shape[name] for name in split(role)) for role in sizes}
+    extra = {role: -size % counts[role] for role, size in sizes.items() if size % counts[role]}
+    if CLASSES in extra and shards.classes:
+        raise ValueError(
+            f"layout cannot split this shard's {sizes[CLASSES]} classes {counts[CLASSES]} ways "
+            "further; pad them outside shard_map and pass num_classes"
+        )
+
+    def unpadded(result: Array) -> Array:
+        whole = _result_roles(sizes).get(result.ndim, ())
+        even = tuple(None if role in extra else role for role in whole)
+        result = _resharded(result, mesh, split, even)
+        return result if even == whole else result[tuple(slice(sizes[role]) for role in whole)]
+
+    inputs = padded(inputs, roles, extra)
+    results = _map(local, shards, inputs, roles_of(inputs, transposed), mesh, taken, split)
+    return jax.tree.map(unpadded, results)
+
+
+def _map(
+    local: Local,
+    outer: Shards,
+    inputs: Inputs,
+    roles: dict[str, Roles],
+    mesh: AnyMesh,
+    taken: AxisNames,
+    split: Split,
+) -> Any:
+    """`shard_map` over the mesh axes `taken`, of inputs that `split` divides."""
+    # A class axis of one device would cost a second pass over the logits, to merge nothing.
+    split = split.only(lambda name: mesh.shape[name] > 1)
+    shards = Shards(outer.batch + split.batch, outer.classes + split(CLASSES), outer.automatic)
+    by_rank = _result_roles(sizes_of(inputs, roles))
+
+    def of_rank(rank: int, result: Array) -> Array | None:
+        return result if rank == (result.ndim if result.ndim in by_rank else 0) else None
+
+    # `out_specs` is needed before the results are known, so they come back sorted by rank.
+    def on_device(inputs: Inputs) -> dict[int, Any]:
+        results = local(shards, inputs)
+        return {rank: jax.tree.map(partial(of_rank, rank), results) for rank in by_rank}
+
+    sorted_results = jax.shard_map(
+        on_device,
+        mesh=mesh,
+        in_specs=({name: split.spec(roles[name]) for name in inputs},),
+        out_specs={rank: split.spec(kind) for rank, kind in by_rank.items()},
+        axis_names=frozenset(taken),
+    )({name: _resharded(x, mesh, split, roles[name]) for name, x in inputs.items()})
+    return jax.tree.map(
+        lambda *places: next(x for x in places if x is not None),
+        *sorted_results.values(),
+        is_leaf=lambda x: x is None,
+    )
+
+
+def _result_roles(sizes: dict[int, int]) -> dict[int, Roles]:
+    """By rank. A result of any other rank is a total, which every device holds."""
+    rows = tuple(range(len(sizes) - 1))
+    kinds = [(), rows, (*rows, CLASSES)] if CLASSES in sizes else [()]
+    return {len(kind): kind for kind in kinds}
+
+
+def _mesh_around(inputs: Inputs) -> AbstractMesh:
+    meshes = [jax.sharding.get_abstract_mesh()]
+    meshes += [jax.typeof(x).sharding.mesh for x in inputs.values()]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _resharded(x: Array, mesh: AnyMesh, split: Split, roles: Roles) -> Array:
+    """The compiler moves arrays over Auto axes unasked, but not over Explicit ones."""
+    if not mesh.explicit_axes:
+        return x
+    spec = split.only(lambda name: name in mesh.explicit_axes).spec(roles)
+    return jax.reshard(x, NamedSharding(mesh, spec))

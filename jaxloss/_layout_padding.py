@@ -1,0 +1,36 @@
+"""Padding rows and classes until the mesh divides them, in ways that change no result."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss._arguments import Inputs
+from jaxloss._labels import IGNORED, narrowed
+from jaxloss._layout_split import CLASSES, Roles, sizes_of
+
+# Everything else is padded with zeros, which drop a row or mask a class.
+_FILL = {"label": IGNORED, "logits": -jnp.inf, "teacher": -jnp.inf}
+
+
+def padded(inputs: Inputs, roles: dict[str, Roles], extra: dict[int, int]) -> Inputs:
+    """With `extra[role]` dropped rows or absent classes at the end of each axis."""
+    sizes = sizes_of(inputs, roles)
+    rows = tuple(sorted(role for role in sizes if role != CLASSES))
+    if extra.keys() - {CLASSES} and inputs.keys() & {"teacher", "teacher_head"}:
+        # Distillation has no label with which to drop a row.
+        inputs = {"weights": jnp.ones([sizes[role] for role in rows], bool)} | inputs
+        roles = roles | {"weights": rows}
+    if CLASSES in extra and inputs.keys() & {"label", "head", "num_classes"}:
+        width = sizes[CLASSES]
+        limit = narrowed(inputs.get("num_classes", jnp.int32(width)))
+        # A limit beyond the real columns has to stay invalid.
+        inputs = inputs | {
+            "num_classes": jnp.where(limit > width, width + extra[CLASSES] + 1, limit)
+        }
+
+    def pad(name: str, x: Array) -> Array:
+        widths = [(0, 0 if role is None else extra.get(role, 0)) for role in roles.get(name, ())]
+        if not any(after for _, after in widths):
+            return x
+        return jnp.pad(x, widths, constant_values=_FILL.get(name, 0))
+
+    return {name: pad(name, x) for name, x in inputs.items()}

@@ -1,0 +1,47 @@
+"""Running a function on a mesh, given arrays that are on none."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jax.sharding import AbstractMesh, Mesh
+
+from jaxloss._layout import MeshLayout, PlacedLayout, checked_layout
+from jaxloss._layout_split import Split, check_names
+
+Result = TypeVar("Result")
+
+
+def parallelize(
+    function: Callable[..., Result], mesh: Mesh | AbstractMesh, layout: MeshLayout
+) -> Callable[..., Result]:
+    """`function` for plain arrays of any size, which it pads and splits over `mesh`.
+
+    >>> mesh = jax.make_mesh((jax.device_count(),), ("model",))
+    >>> loss = jaxloss.parallelize(jaxloss.cross_entropy, mesh, jaxloss.MeshLayout(classes="model"))
+    >>> print(f"{loss(jnp.zeros((5, 3)), jnp.zeros(5, int)):.6f}")
+    1.098612
+
+    Args:
+        function: A function of this library, or one that passes its `layout` argument on to them.
+        mesh: With Explicit or Auto axes. Those that `layout` leaves out repeat the work.
+        layout: The mesh axes that split rows and classes.
+
+    Returns:
+        A function of the same arguments, less `layout`. Its results and gradients are those of one
+        device, with no trace of the padding.
+    """
+    if not callable(function):
+        raise TypeError(f"function must be callable, got {function!r}")
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
+    check_names(Split.of(checked_layout(layout)), mesh)
+    placed = PlacedLayout(layout.batch, layout.classes, mesh=mesh)
+
+    @functools.wraps(function)
+    def parallel(*arguments: Any, **options: Any) -> Result:
+        if "layout" in options:
+            raise TypeError(f"layout was already given to parallelize, as {layout}")
+        return function(*arguments, **options, layout=placed)
+
+    return parallel
