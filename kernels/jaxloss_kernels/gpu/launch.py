@@ -16,6 +16,7 @@ from jaxloss_kernels.gpu.kernel import Memory, RowKernel
 from jaxloss_kernels.gpu.plan import Plan, Work, ceil_div, choose_plan
 from jaxloss_kernels.gpu.support import compute_capability
 from jaxloss_kernels.gpu.threads import WARPGROUP, Ref
+from jaxloss_kernels.gpu.unvarying import unvarying
 from jaxloss_kernels.pallas.donation import knowing_donation
 from jaxloss_kernels.pallas.job import Job, Outputs, full_sized, replaced_operand, survey
 from jaxloss_kernels.tiles import Operands
@@ -23,6 +24,7 @@ from jaxloss_kernels.tiles import Operands
 
 def launch(job: Job, operands: Operands, interpret: bool) -> Outputs:
     """The row summaries if the job folds, and the result if it writes."""
+    operands = unvarying(operands)
     replaced = replaced_operand(job, operands)
     call = functools.partial(_call, job, interpret)
     if replaced is None or interpret:
@@ -48,7 +50,10 @@ def _plan(job: Job, operands: Operands, operations: int) -> Plan:
 def _mesh(job: Job, plan: Plan, rows: int, interpret: bool) -> dict[str, Any]:
     teams = ceil_div(rows, plan.rows_per_team)
     if interpret:
-        checks = plgpu.InterpretGPUParams(detect_races=True)
+        # With several devices, the interpreter resets each one's clocks while the others still
+        # run, and reports races that are none.
+        alone = not jax.sharding.get_abstract_mesh().manual_axes
+        checks = plgpu.InterpretGPUParams(detect_races=alone)
         return {"grid": (teams,), "grid_names": ("team",), "interpret": checks}
     # Blocks that only write have nothing to tell each other.
     cluster = plan.blocks if job.fold else 1
