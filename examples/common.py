@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from tqdm import trange
 
 IGNORED = -100  # jaxloss's default `ignore_index`
 
@@ -96,6 +97,16 @@ def compile_step(
         return (optax.apply_updates(params, updates), optimizer_state), value
 
     return jax.jit(step, donate_argnums=0).lower(state, batch).compile()
+
+
+def run_steps(
+    step: jax.stages.Compiled, state: State, next_batch: Callable[[], Any], count: int
+) -> State:
+    with trange(count, desc="training", unit="step") as progress:
+        for _ in progress:
+            state, loss = step(state, next_batch())
+            progress.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+    return state
 
 
 def compare_steps(

@@ -28,10 +28,10 @@ from common import (
     optax_head_loss,
     positive,
     read_text,
+    run_steps,
 )
 from jax import Array
 from numpy.lib.stride_tricks import sliding_window_view
-from tqdm import trange
 
 import jaxloss
 
@@ -160,10 +160,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise InputError(refusal) from refusal
 
     print(f"{source}: {len(words):,} words, a vocabulary of {len(counts):,}")
-    with trange(args.steps, desc="training", unit="step") as progress:
-        for _ in progress:
-            state, loss = steps["jaxloss"](state, next_batch())
-            progress.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+    state = run_steps(steps["jaxloss"], state, next_batch, args.steps)
 
     figures = evaluate(fused_loss, state[0], held_out, args.batch).compute()
     unigram_perplexity = np.exp(-unigram_log_probs[held_out[:, -1]].mean())
