@@ -1,0 +1,111 @@
+"""The fine-tuning example on a tiny random GPT-2 in a folder, and what it says of bad input."""
+
+import json
+
+import finetune
+import gpt2
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from example_runs import error_of, figures_after
+from safetensors.numpy import save_file
+
+WIDTH, CONTEXT = 8, 16
+WORDS = ["<end>", "<unknown>", "say", "yes", "no"]
+CONFIG = {
+    "model_type": "gpt2",
+    "n_layer": 1,
+    "n_head": 2,
+    "n_positions": CONTEXT,
+    "layer_norm_epsilon": 1e-5,
+    "eos_token_id": 0,
+}
+TOKENIZER = {
+    "version": "1.0",
+    "added_tokens": [],
+    "model": {
+        "type": "WordLevel",
+        "vocab": {word: index for index, word in enumerate(WORDS)},
+        "unk_token": "<unknown>",
+    },
+    "pre_tokenizer": {"type": "Whitespace"},
+    "truncation": {"max_length": 1, "stride": 0, "strategy": "LongestFirst", "direction": "Right"},
+}
+LAYERS = {
+    **dict.fromkeys(["ln_f", "h.0.ln_1", "h.0.ln_2"], (WIDTH,)),
+    **dict.fromkeys(["h.0.attn.c_proj", "h.0.mlp.c_fc", "h.0.mlp.c_proj"], (WIDTH, WIDTH)),
+    "h.0.attn.c_attn": (WIDTH, 3 * WIDTH),
+}
+PAIR = '{"prompt": "say", "answer": "yes no"}\n'
+
+
+@pytest.fixture
+def folder(tmp_path):
+    shapes = {"wte.weight": (len(WORDS), WIDTH), "wpe.weight": (CONTEXT, WIDTH)}
+    for name, shape in LAYERS.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    sampler = np.random.default_rng(0)
+    arrays = {name: sampler.normal(0, 0.3, shape) for name, shape in shapes.items()}
+    save_file(
+        {k: x.astype(jnp.bfloat16) for k, x in arrays.items()}, tmp_path / "model.safetensors"
+    )
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+    (tmp_path / "pairs.jsonl").write_text(f"{PAIR}\n" * 3, encoding="utf-8-sig", newline="\r\n")
+    return tmp_path
+
+
+def options(folder):
+    return [f"--model={folder}", f"--pairs={folder / 'pairs.jsonl'}"]
+
+
+def test_it_scores_a_long_text_learns_the_answer_and_saves_the_model(folder, capsys):
+    text, tuned = folder / "text.txt", folder / "tuned"
+    text.write_text("yes no " * 20)
+    training = ["--steps=60", "--learning-rate=0.03", f"--save={tuned}"]
+    finetune.main([*options(folder), f"--text={text}", *training])
+    output = capsys.readouterr().out
+
+    assert "over 40 tokens" in output
+    assert figures_after("Held-out answers before", output)[0] > 3
+    assert figures_after("Held-out answers after", output)[0] < 1.1
+    assert "say -> 'yes no'" in output
+    model, params = gpt2.load(str(tuned))
+    assert finetune.greedy_answer(model, params, model.encode("say"), CONTEXT) == "yes no"
+
+
+def test_only_answers_are_labelled_each_after_the_token_before_it():
+    batch = finetune.to_batch([finetune.Pair([7, 8, 9], [1, 2]), finetune.Pair([7], [3, 4])], 4)
+    assert batch.tokens.tolist() == [[7, 8, 9, 1], [7, 3, 0, 0]]
+    assert batch.labels.tolist() == [[-100, -100, 1, 2], [3, 4, -100, -100]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", json.dumps({"model_type": "llama"}), "has model_type='llama', but"),
+        ("config.json", json.dumps(CONFIG | {"tie_word_embeddings": False}), "embeddings=False"),
+        ("config.json", json.dumps(CONFIG | {"n_head": None}), "a number for n_head"),
+        ("config.json", json.dumps(CONFIG | {"n_layer": 2}), "holds h.1.attn.c_attn.bias"),
+        ("config.json", json.dumps(CONFIG | {"eos_token_id": 5}), "6 tokens, but embeds only 5"),
+        ("config.json", "[]", "config.json is not a JSON object"),
+        ("tokenizer.json", "{}", "tokenizer.json is not a tokenizer"),
+        ("model.safetensors", "cut short", "model.safetensors is not a safetensors file"),
+        ("pairs.jsonl", PAIR, "at least two pairs"),
+        ("pairs.jsonl", f"{PAIR}\nsay,yes", "line 3: need one JSON object a line"),
+        ("pairs.jsonl", '{"prompt": "say", "answer": 4}', 'line 1: need an object whose "prompt"'),
+        ("pairs.jsonl", PAIR.replace("say", "say " * 15), "17 tokens, but the model takes 16"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_gets_a_one_line_error(name, content, message, folder):
+    (folder / name).write_text(content)
+    assert message in error_of(finetune, *options(folder))
+
+
+def test_a_missing_folder_gets_a_one_line_error(tmp_path):
+    assert "neither a folder nor a model" in error_of(finetune, "--model", tmp_path / "missing")
+
+
+def test_saving_never_overwrites_a_folder(folder):
+    assert "File exists" in error_of(finetune, *options(folder), "--save", folder)
