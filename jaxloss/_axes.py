@@ -1,11 +1,15 @@
 """Between the caller's class axes and the canonical form, which has one class axis, last."""
 
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxloss._arguments import Inputs
+from jaxloss._layout import axis_names
 
 WIDE = ("logits", "targets", "teacher", "where")
 """The inputs with an entry per row and class."""
@@ -28,12 +32,27 @@ def classes_last(inputs: Inputs, axes: tuple[int, ...]) -> Inputs:
         if class_width(x.shape, axes) != 1:
             x = jnp.broadcast_to(x, [shape[i] if i in axes else n for i, n in enumerate(x.shape)])
         moved = jnp.moveaxis(x, axes, tuple(range(-len(axes), 0)))
-        return moved.reshape(*row_shape(x.shape, axes), class_width(x.shape, axes))
+        merged = sum((axis_names(_spec(x)[axis]) for axis in axes), ())
+        return _with_classes(moved, len(axes), [class_width(x.shape, axes)], [merged or None])
 
     return {name: move(x) if name in WIDE else x for name, x in inputs.items()}
 
 
-def classes_back(x: Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> Array:
-    """Undoes `classes_last` for an array that had `shape`."""
-    unfolded = x.reshape(x.shape[:-1] + tuple(shape[axis] for axis in axes))
-    return jnp.moveaxis(unfolded, tuple(range(-len(axes), 0)), axes)
+def classes_back(x: Array, like: Array, axes: tuple[int, ...]) -> Array:
+    """Undoes `classes_last` for an array that was like `like`."""
+    sizes, spec = ([each[axis] for axis in axes] for each in (like.shape, _spec(like)))
+    return jnp.moveaxis(_with_classes(x, 1, sizes, spec), tuple(range(-len(axes), 0)), axes)
+
+
+def _spec(x: Array) -> tuple[Any, ...]:
+    """The Explicit mesh axes that split each axis."""
+    return (*jax.typeof(x).sharding.spec, *(None,) * x.ndim)[: x.ndim]
+
+
+def _with_classes(x: Array, count: int, sizes: list[int], spec: list[Any]) -> Array:
+    """Reshapes the last `count` axes. On an Explicit mesh, that needs their new `spec`."""
+    if count == len(sizes):
+        return x
+    rows, mesh = x.ndim - count, jax.typeof(x).sharding.mesh
+    sharding = NamedSharding(mesh, PartitionSpec(*_spec(x)[:rows], *spec))
+    return x.reshape(*x.shape[:rows], *sizes, out_sharding=sharding if mesh.explicit_axes else None)

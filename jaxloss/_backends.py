@@ -23,6 +23,10 @@ Implementation = Literal["auto", "xla", "pallas", "gpu_interpret", "tpu_interpre
 IMPLEMENTATIONS = get_args(Implementation)
 
 _FAMILIES = {"cuda": "gpu", "tpu": "tpu"}
+_NEEDS_SHARDS = (
+    "a kernel would gather arrays whose split it cannot see, as over Auto mesh axes; "
+    "name those axes in layout=, or use implementation='auto'"
+)
 
 
 def _family(name: str) -> ModuleType:
@@ -66,7 +70,7 @@ class Dispatch:
         return named or self.implementation == "gpu_interpret" or self.prefers_gpu_kernel
 
     def _refusal(self, family: str) -> str | None:
-        reason = _family(family).refusal(self.logits)
+        reason = _NEEDS_SHARDS if self.shards.automatic else _family(family).refusal(self.logits)
         return reason and f"implementation={self.implementation!r} cannot run this call: {reason}"
 
     def __call__(self, function: Callable[..., Any], *operands: Any) -> Any:

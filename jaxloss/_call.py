@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxloss._arguments import OPTIONS, Inputs, choice
 from jaxloss._axes import WIDE, classes_last
 from jaxloss._backends import IMPLEMENTATIONS, Dispatch, Implementation
-from jaxloss._layout import MeshLayout, distribute
+from jaxloss._distribute import distribute
+from jaxloss._layout import MeshLayout
 from jaxloss._rules import (
     Loss,
     eagerly_weighted_losses,
@@ -23,7 +24,15 @@ from jaxloss._rules import (
 )
 from jaxloss._shards import Shards
 from jaxloss._stats import RowStats
-from jaxloss._weights import RowWeights, divided, divisor, reduced, row_weights, with_targets
+from jaxloss._weights import (
+    RowWeights,
+    divided,
+    divisor,
+    divisor_weight,
+    reduced,
+    row_weights,
+    with_targets,
+)
 from jaxloss_kernels.arithmetic.cross_entropy import CrossEntropy
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.engine import from_column
@@ -66,6 +75,9 @@ def _on_device(call: Call, shards: Shards, inputs: Inputs) -> Any:
     if call.head is None:
         return _evaluate(call, shards, inputs, *_held_logits(call, shards, inputs))
     rows = inputs["hidden"].shape[:-1]
+    if shards.automatic and rows:
+        # Merging row axes that the compiler has split would gather them.
+        return _evaluate(call, shards, inputs, *_fused_head(call, call.head, shards, inputs))
     per_row = ("hidden", "teacher_hidden", "label", "weights")
     flat = {
         name: x.reshape(math.prod(rows), *x.shape[len(rows) :]) if name in per_row else x
@@ -89,7 +101,8 @@ def _held_logits(call: Call, shards: Shards, inputs: Inputs) -> tuple[Loss, Arra
 
 def _fused_head(call: Call, head: Head, shards: Shards, inputs: Inputs) -> tuple[Loss, Arrays]:
     arrays = {name: inputs[name] for name in _PROJECTED if name in inputs}
-    shape = (len(arrays["hidden"]), arrays["head"].shape[0 if "head" in head.transposed else 1])
+    classes = arrays["head"].shape[0 if "head" in head.transposed else 1]
+    shape = (math.prod(arrays["hidden"].shape[:-1]), classes)
     matrix = jax.ShapeDtypeStruct(shape, accumulator_type(*(x.dtype for x in arrays.values())))
     source = replace(head, whole_rows=shards.automatic)
     return Loss(
@@ -124,9 +137,11 @@ def _evaluate(call: Call, shards: Shards, inputs: Inputs, loss: Loss, arrays: Ar
         return tuple(weigh(output, scale, scale == 0) for output in outputs)
     if call.has("dense"):
         (losses,), measured = row_outputs(loss, arrays, row)
+        if call.has("signed"):
+            return weigh(losses, scale, scale == 0)
         sums = measured["summary"].sums
         weights, dropped = with_targets(weights, sums["mass"], sums["negative"])
-        weight = jnp.where(dropped & ~weights.real, 0.0, weights.weight)
+        weight = divisor_weight(weights, losses, dropped)
         result = reduced(
             weigh(losses, weights.scale, dropped), weight, inputs, shards, call.reduction
         )
@@ -139,7 +154,9 @@ def _evaluate(call: Call, shards: Shards, inputs: Inputs, loss: Loss, arrays: Ar
     else:
         weighing = eagerly_weighted_losses if _keeps_gradients(call) else weighted_losses
         weighted, measured = weighing(loss, call.reduction != "none", arrays, row, scale)
-        result = reduced(weighted, weights.weight, inputs, shards, call.reduction)
+        (losses,) = call.objective.outputs(measured, row)
+        weight = divisor_weight(weights, losses, weights.weight == 0)
+        result = reduced(weighted, weight, inputs, shards, call.reduction)
     return (result, _row_stats(measured, weights)) if call.has("statistics") else result
 
 
@@ -156,7 +173,7 @@ def _in_one_pass(call: Call, loss: Loss) -> bool:
         call.head is None
         and call.reduction != "none"
         and call.objective.single_fold() is not None
-        and loss.dispatch.prefers_gpu_kernel
+        and loss.dispatch.expects_gpu_kernel
         and loss.dispatch.logits.dtype != jnp.float16
     )
 

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jaxloss._arguments import Inputs
 from jaxloss._layout import AnyMesh, AxisNames, MeshLayout, PlacedLayout, checked_layout, is_mapped
 from jaxloss._layout_mapped import check_shards
+from jaxloss._layout_nested import nested_shard_map
 from jaxloss._layout_padding import padded
 from jaxloss._layout_split import (
     CLASSES,
@@ -25,6 +26,7 @@ from jaxloss._layout_split import (
     split_in_types,
 )
 from jaxloss._shards import Shards
+from jaxloss_kernels.varying import varying_axes
 
 Local = Callable[[Shards, Inputs], Any]
 
@@ -40,9 +42,11 @@ def distribute(
     Its results are scalars, or have the rows' shape or the logits'. Where the inputs have no
     classes, they are totals over all rows.
     """
-    mesh = layout.mesh if isinstance(layout, PlacedLayout) else _mesh_around(inputs)
+    mesh: AnyMesh = _mesh_around(inputs)
     if layout is None and mesh.empty:
         return local(Shards(), inputs)
+    if isinstance(layout, PlacedLayout):
+        mesh = layout.mesh_within(mesh)
     roles = roles_of(inputs, transposed)
     sizes = sizes_of(inputs, roles)
     named = Split.of(MeshLayout() if layout is None else checked_layout(layout))
@@ -59,8 +63,10 @@ def distribute(
     check_types(split, inputs, roles, given)
 
     # Without a layout, only the compiler knows how Auto axes split the arrays.
-    taken = mesh.explicit_axes + (mesh.auto_axes if given else ())
-    automatic = any(mesh.shape[name] > 1 for name in mesh.auto_axes if name not in taken)
+    known = mesh.explicit_axes + (mesh.auto_axes if given else ())
+    taken = tuple(name for name in known if _can_map(mesh, name))
+    left = {*mesh.explicit_axes, *mesh.auto_axes} - {*taken}
+    automatic = any(mesh.shape[name] > 1 for name in left)
     shards = Shards(mapped.batch, mapped(CLASSES), automatic)
     if not taken:
         return local(shards, inputs)
@@ -107,13 +113,15 @@ def _map(
         results = local(shards, inputs)
         return {rank: jax.tree.map(partial(of_rank, rank), results) for rank in by_rank}
 
-    sorted_results = jax.shard_map(
+    shard_map: Any = nested_shard_map if varying_axes(inputs) else jax.shard_map
+    mapped = shard_map(
         on_device,
         mesh=mesh,
         in_specs=({name: split.spec(roles[name]) for name in inputs},),
         out_specs={rank: split.spec(kind) for rank, kind in by_rank.items()},
         axis_names=frozenset(taken),
-    )({name: _resharded(x, mesh, split, roles[name]) for name, x in inputs.items()})
+    )
+    sorted_results = mapped({n: _resharded(x, mesh, split, roles[n]) for n, x in inputs.items()})
     return jax.tree.map(
         lambda *places: next(x for x in places if x is not None),
         *sorted_results.values(),
@@ -132,6 +140,17 @@ def _mesh_around(inputs: Inputs) -> AbstractMesh:
     meshes = [jax.sharding.get_abstract_mesh()]
     meshes += [jax.typeof(x).sharding.mesh for x in inputs.values()]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _can_map(mesh: AnyMesh, name: str) -> bool:
+    """False for an Explicit axis that splits the batch of a `vmap`, which only trying reveals."""
+    try:
+        jax.eval_shape(
+            jax.shard_map(tuple, mesh=mesh, in_specs=(), out_specs=(), axis_names={name})
+        )
+    except ValueError:
+        return False
+    return True
 
 
 def _resharded(x: Array, mesh: AnyMesh, split: Split, roles: Roles) -> Array:

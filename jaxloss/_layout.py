@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
 AnyMesh = Mesh | AbstractMesh
 AxisNames = tuple[str, ...]
@@ -60,7 +60,21 @@ class MeshLayout:
 class PlacedLayout(MeshLayout):
     """A layout that brings its mesh along, for arrays that are on none."""
 
-    mesh: AnyMesh = field(kw_only=True, repr=False)
+    mesh: Mesh = field(kw_only=True, repr=False)
+
+    def mesh_within(self, around: AnyMesh) -> Mesh:
+        """The mesh, with the axis types of the one that the caller or the arrays are on.
+
+        With neither it is Auto, since Explicit results are of little use outside `jax.set_mesh`.
+        """
+        if around.empty:
+            return self.mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.axis_names))
+        if around.shape_tuple != self.mesh.shape_tuple or around.manual_axes:
+            raise ValueError(
+                f"parallelize was given {self.mesh}, but the call or its arrays are on {around}; "
+                "there, call the function itself with layout="
+            )
+        return self.mesh.update(axis_types=around.axis_types)
 
 
 def axis_names(entry: Any, argument: str = "a PartitionSpec's entry") -> AxisNames:

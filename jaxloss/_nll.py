@@ -12,11 +12,12 @@ from jaxloss import _labels
 from jaxloss._arguments import Inputs
 from jaxloss._axes import class_width, classes_last, row_shape
 from jaxloss._cross_entropy import either_labels
+from jaxloss._distribute import distribute
 from jaxloss._labels import Reduction
-from jaxloss._layout import MeshLayout, distribute, total_classes
+from jaxloss._layout import MeshLayout, total_classes
 from jaxloss._rules import weigh
 from jaxloss._shards import Shards
-from jaxloss._weights import pick_column, reduced, row_weights, with_targets
+from jaxloss._weights import divisor_weight, pick_column, reduced, row_weights, with_targets
 from jaxloss_kernels.tiles import accumulator_type
 
 
@@ -62,7 +63,10 @@ def _on_device(reduction: str, shards: Shards, inputs: Inputs) -> Array:
         inputs, shards, log_probs.shape[:-1], log_probs.shape[-1], dtype, reduction
     )
     if "label" in inputs:
-        likelihood = pick_column(log_probs, inputs["label"], shards).astype(dtype)
+        # An invalid label picks no column, so its NaN reaches the gradient through all of them.
+        poison = jnp.where(jnp.isnan(weights.scale), jnp.nan, 1).astype(log_probs.dtype)
+        likelihood = pick_column(log_probs * poison[..., None], inputs["label"], shards)
+        likelihood = likelihood.astype(dtype)
         dropped = weights.weight == 0
     else:
         targets = inputs["targets"].astype(dtype)
@@ -73,5 +77,5 @@ def _on_device(reduction: str, shards: Shards, inputs: Inputs) -> Array:
         likelihood, mass, negative = shards.sum_over_classes(parts)
         weights, dropped = with_targets(weights, mass, negative)
     losses = jnp.where(likelihood == jnp.inf, jnp.nan, 1) * (0 - likelihood)
-    weight = jnp.where(dropped & ~weights.real, 0.0, weights.weight)
+    weight = divisor_weight(weights, losses, dropped)
     return reduced(weigh(losses, weights.scale, dropped), weight, inputs, shards, reduction)

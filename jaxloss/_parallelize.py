@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import Mesh
 
 from jaxloss._layout import MeshLayout, PlacedLayout, checked_layout
 from jaxloss._layout_split import Split, check_names
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 def parallelize(
-    function: Callable[..., Result], mesh: Mesh | AbstractMesh, layout: MeshLayout
+    function: Callable[..., Result], mesh: Mesh, layout: MeshLayout
 ) -> Callable[..., Result]:
     """`function` for plain arrays of any size, which it pads and splits over `mesh`.
 
@@ -33,7 +33,7 @@ def parallelize(
     """
     if not callable(function):
         raise TypeError(f"function must be callable, got {function!r}")
-    if not isinstance(mesh, Mesh | AbstractMesh):
+    if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
     check_names(Split.of(checked_layout(layout)), mesh)
     placed = PlacedLayout(layout.batch, layout.classes, mesh=mesh)

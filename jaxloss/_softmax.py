@@ -99,7 +99,7 @@ def _run(
 
     with jax.named_scope(kind):
         result = distribute(on_device, classes_last(inputs, axes), layout)
-        return classes_back(result, inputs["logits"].shape, axes)
+        return classes_back(result, inputs["logits"], axes)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -16,7 +16,8 @@ def varying_axes(tree: Any) -> frozenset:
 
 def vary(tree: Any, axes: Iterable) -> Any:
     """Marks every leaf as varying over `axes`. Differentiation turns this into a sum over them."""
-    wanted = frozenset(axes)
+    # The axis of a `vmap` has a name too, but no place in a type.
+    wanted = frozenset(axes).intersection(jax.sharding.get_abstract_mesh().manual_axes)
 
     def mark(leaf: Array) -> Array:
         missing = tuple(sorted(wanted - varying_axes(leaf), key=str))

@@ -53,7 +53,7 @@ def _add_at(total: Array, part: Array, start: Array | int, axis: int) -> Array:
 
 def _only_rows(live: Array, x: Array) -> Array:
     """A dropped row's NaN must not reach the head, nor the head's a dropped row."""
-    return jnp.where(live[:, None], x, 0)
+    return jnp.where(live[..., None], x, 0)
 
 
 def _tile_gradient(setup: Setup, sweep: Sweep, tile: ClassTile, row: Row) -> Array:
@@ -138,6 +138,6 @@ def tiles_outside(
         results["hidden"] = jnp.zeros_like(arrays["hidden"], student.dtype, shape)
     results, _ = scan_tiles(tile_step, results, student.classes, setup.plan.classes)
     if "hidden" in wanted:
-        by_chunk = results["hidden"].reshape(chunks.count, chunks.size, arrays["hidden"].shape[1])
+        by_chunk = results["hidden"].reshape(chunks.count, chunks.size, *shape[1:])
         results["hidden"] = finished("hidden", chunks.restore(by_chunk))
     return jax.tree.map(from_bits, results)

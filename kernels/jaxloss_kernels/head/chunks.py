@@ -14,11 +14,14 @@ Carry = TypeVar("Carry")
 
 
 class Chunks:
-    """Works on pytrees whose leaves are scalars or have one entry per row."""
+    """Works on pytrees whose leaves are scalars or have one entry per row.
+
+    Rows may have several axes if they are one chunk.
+    """
 
     def __init__(self, counted: Array, size: int) -> None:
-        self.counted, self.size = counted, size
-        self.count = -(-len(counted) // size) if size else 1
+        self.count = -(-counted.size // size) if size else 1
+        self.counted, self.size = counted, size if self.count > 1 else len(counted)
         if self.count > 1:
             self.slot = jnp.cumsum(counted, dtype=jnp.int32) - 1
             self.used = self.slot[-1] + 1
@@ -72,4 +75,4 @@ def _gather(x: Array, rows: Array) -> Array:
 
 
 def _keep(mask: Array, x: Array) -> Array:
-    return jnp.where(mask.reshape(-1, *(1,) * (x.ndim - 1)), x, 0)
+    return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, 0)

@@ -43,7 +43,7 @@ def measure_plainly(setup: Setup) -> Measured:
         }
         return Logits().measure_plainly(job._replace(arrays=wide, row=row | scalars))
 
-    rows = len(job.row["counted"])
+    rows = job.row["counted"].size
     if rows == size:
         return measure_chunk((setup.hidden, per_row))
 

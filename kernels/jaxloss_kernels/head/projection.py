@@ -14,6 +14,7 @@ from jaxloss_kernels.head.bits import slice_along
 from jaxloss_kernels.tiles import Row
 
 Carry = TypeVar("Carry")
+Axes = tuple[int, ...]
 
 
 class ClassTile(NamedTuple):
@@ -72,12 +73,12 @@ class Projection:
     def operand_type(self, hidden: Array) -> DTypeLike:
         return jnp.promote_types(hidden.dtype, self.head.dtype)
 
-    def _matmul(self, left: Array, left_axis: int, right: Array, right_axis: int) -> Array:
+    def _matmul(self, left: Array, left_axes: Axes, right: Array, right_axes: Axes) -> Array:
         # Axes are named rather than moved: transposing bfloat16 widens it on a CPU.
         fence = lax.optimization_barrier if self.fenced else lambda x: x
         common = jnp.promote_types(left.dtype, right.dtype)
         left, right = fence((left.astype(common), right.astype(common)))
-        axes = (((left_axis,), (right_axis,)), ((), ()))
+        axes = ((left_axes, right_axes), ((), ()))
         return fence(lax.dot_general(left, right, axes, self.precision, self.dtype))
 
     def _head_tile(self, tile: ClassTile) -> Array:
@@ -91,25 +92,29 @@ class Projection:
         return jnp.where(column < row["num_classes"], head, 0)
 
     def logits(self, hidden: Array, tile: ClassTile) -> Array:
-        logits = self._matmul(hidden, 1, self._head_tile(tile), 1 - self.class_axis)
+        logits = self._matmul(
+            hidden, (hidden.ndim - 1,), self._head_tile(tile), (1 - self.class_axis,)
+        )
         bias: Array | float = 0.0
         if self.bias is not None:
             bias = slice_along(self.bias, tile.start, tile.size, 0).astype(self.dtype)
         if tile.overlap is not None:
             bias = jnp.where(jnp.arange(tile.size) < tile.overlap, -jnp.inf, bias)
-        return logits + bias[None] if isinstance(bias, Array) else logits
+        return (
+            logits + lax.broadcast_to_rank(bias, logits.ndim) if isinstance(bias, Array) else logits
+        )
 
     def gradients(
         self, hidden: Array, tile: ClassTile, row: Row, gradient: Array, wanted: frozenset[str]
     ) -> dict[str, Array]:
         """What the `gradient` of a tile's logits adds to the `wanted` gradients."""
-        parts = {}
+        parts, rows = {}, tuple(range(hidden.ndim - 1))
         if "hidden" in wanted:
             head = self.without_padding(self._head_tile(tile), row)
-            parts["hidden"] = self._matmul(gradient, 1, head, self.class_axis)
+            parts["hidden"] = self._matmul(gradient, (len(rows),), head, (self.class_axis,))
         if "head" in wanted:
             left, right = (gradient, hidden) if self.transposed else (hidden, gradient)
-            parts["head"] = self._matmul(left, 0, right, 0)
+            parts["head"] = self._matmul(left, rows, right, rows)
         if "bias" in wanted:
-            parts["bias"] = gradient.astype(self.dtype).sum(0)
+            parts["bias"] = gradient.astype(self.dtype).sum(rows)
         return parts

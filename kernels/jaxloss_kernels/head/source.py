@@ -22,7 +22,8 @@ class Head:
     transposed: Names  # the heads that are [classes, H]
     precision: lax.PrecisionLike
     strategy: str
-    whole_rows: bool = False  # the compiler has split the rows, so chunks would gather them
+    # The compiler has split the rows, so chunks would gather them. They may have several axes.
+    whole_rows: bool = False
     trained: Names = frozenset({"hidden", "head", "bias"})
 
     def _set_up(self, job: Job, frozen: bool = False) -> Setup:
@@ -40,7 +41,7 @@ class Head:
             )
             for name, prefix in prefixes.items()
         }
-        rows, hidden = arrays["hidden"].shape
+        rows, hidden = job.row["counted"].size, arrays["hidden"].shape[-1]
         strategy = "memory" if self.whole_rows else self.strategy
         classes = projections["logits"].classes
         plan = plan_tiles(rows, hidden, classes, on_cpu=on_cpu, strategy=strategy, frozen=frozen)
