@@ -37,6 +37,8 @@ from jaxloss_kernels.xla import (
 
 # Below this many elements XLA does not use those passes, and selects are cheaper.
 FEWEST_ELEMENTS = 4096
+# A reduction over a wider row than this takes ten times as long, unless it is done in windows.
+WIDEST_ROW, WINDOW = 32768, 2048
 # Column indices are compared in floating point.
 MOST_CLASSES = 2**24
 
@@ -84,6 +86,17 @@ def _private_view(operands: Operands, shift: Array | None, owner: str) -> tuple[
     return tile._replace(column=column), None if shift is None else shift[..., None]
 
 
+def _in_windows(values: Array, combine: Callable[..., Array], identity: float) -> Array:
+    """Reduces wide rows part of the way."""
+    width = values.shape[-1]
+    if width <= WIDEST_ROW:
+        return values
+    rows = values.ndim - 1
+    window, padding = (1,) * rows + (WINDOW,), [(0, 0)] * rows + [(0, -width % WINDOW)]
+    partial = lax.reduce_window(values, identity, combine, window, window, padding)
+    return lax.optimization_barrier(partial)
+
+
 def _masked_once(operands: Operands) -> Operands:
     """A mask takes a select, so it is applied once for all reductions, in the stored type."""
     present = presence(whole_tile(operands, Math()))
@@ -107,12 +120,17 @@ class CpuBackend(XlaBackend):
         # Adding the view's zero keeps its mark from being dropped as unused.
         if fold.peak is not None:
             tile, _ = _private_view(operands, None, owner)
-            shift = row_maximum(fold.peak(tile)) + tile.math.constant(0)
+            shift = row_maximum(
+                _in_windows(fold.peak(tile), lax.max, -jnp.inf)
+            ) + tile.math.constant(0)
 
         def sums(index: int) -> Sums:
             tile, seen = _private_view(operands, shift, f"{owner}:{index}")
             terms = fold.terms(tile, seen)
-            return {name: row_sum(term) + tile.math.constant(0) for name, term in terms.items()}
+            return {
+                name: row_sum(_in_windows(term, lax.add, 0.0)) + tile.math.constant(0)
+                for name, term in terms.items()
+            }
 
         first = sums(0)
         return Summary(shift, {n: sums(i)[n] if i else first[n] for i, n in enumerate(first)})
