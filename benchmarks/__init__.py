@@ -1,0 +1,1 @@
+"""Times jaxloss beside its peers. Run `python -m benchmarks --help`."""

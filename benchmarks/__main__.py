@@ -1,0 +1,65 @@
+"""Times jaxloss beside its peers and the floor, and writes a table and a plot."""
+
+import argparse
+import os
+import re
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import jax
+
+from benchmarks import cases, report
+from benchmarks.race import race
+
+SUITES = ("targets", "sweep", "drawn")
+
+
+def setting() -> str:
+    def described(package: str) -> str:
+        try:
+            return f"{package} {version(package)}"
+        except PackageNotFoundError:
+            return f"{package} missing"
+
+    packages = ", ".join(map(described, ("jax", "optax", "tokamax", "torch")))
+    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {packages}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--suite", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--match", default="", help="only cases whose name this expression finds")
+    parser.add_argument("--skip", nargs="+", choices=("tokamax", "torch", "floor"), default=())
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    parser.add_argument("--seed", type=int, default=0, help="of the drawn shapes")
+    parser.add_argument("--draws", type=int, default=12, help="how many shapes to draw")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
+    arguments = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", 2)  # for the sharded cases
+
+    suites = {
+        "targets": cases.targets(),
+        "sweep": cases.sweep(),
+        "drawn": cases.drawn(arguments.seed, arguments.draws),
+    }
+    chosen = [c for s in arguments.suite for c in suites[s] if re.search(arguments.match, str(c))]
+    if not chosen:
+        parser.error(f"no case matches {arguments.match!r}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    with (arguments.out / "results.md").open("w", encoding="utf-8", buffering=1) as table:
+
+        def write(text: str) -> None:
+            print(text, flush=True)
+            print(text, file=table)
+
+        write(f"{setting()}\n\n{report.header()}")
+        results = []
+        for case in chosen:
+            results.append(race(case, arguments.rounds, arguments.skip))
+            write(report.line(results[-1]))
+        write(f"\n{report.summary(results)}")
+    report.plot(results, arguments.out / "results.png", setting())
+
+
+if __name__ == "__main__":
+    main()

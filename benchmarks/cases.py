@@ -1,0 +1,98 @@
+"""What is timed, and the targets."""
+
+import math
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+F32, BF16 = "float32", "bfloat16"
+ROW_WORKLOADS = (
+    "softmax",
+    "log_softmax",
+    "cross_entropy",
+    "smoothed",
+    "dense",
+    "optax_name",
+    "metrics",
+    "nll_loss",
+    "distillation",
+)
+HEAD_WORKLOADS = ("head", "half_ignored", "frozen_head", "log_probs", "head_distillation")
+
+
+class Case(NamedTuple):
+    workload: str
+    shape: tuple[int, ...]  # rows x classes, rows x classes x rows, or rows x hidden x classes
+    dtype: str
+    mode: str = "grad"  # or "value", "eager", "eager_grad", "vmap", "sharded"
+    speedup: float | None = None  # the target, over optax
+    memory_share: float | None = None  # the target, of optax's temporary memory; it is not run
+
+    @property
+    def through_head(self) -> bool:
+        return self.workload in (*HEAD_WORKLOADS, "head_memory_strategy")
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.mode not in ("value", "eager")
+
+    def __str__(self) -> str:
+        return f"{self.workload} {'x'.join(map(str, self.shape))} {self.dtype} {self.mode}"
+
+
+def targets() -> Iterator[Case]:
+    for shape in (2048, 32000), (512, 128256), (1280, 50257):
+        yield Case("cross_entropy", shape, BF16, speedup=3)
+    for shape in (2048, 32000), (1280, 50257):
+        yield Case("smoothed", shape, F32, speedup=3)
+    for shape in (2048, 32000), (1280, 50257), (262144, 47), (128, 1000):
+        yield Case("cross_entropy", shape, F32, speedup=1)
+    yield Case("metrics", (2048, 32000), BF16, speedup=2)
+    yield Case("head", (2048, 768, 50257), BF16, speedup=2.25)
+    yield Case("head", (2048, 768, 50257), F32, speedup=1)
+    yield Case("head", (4096, 128, 32000), BF16, speedup=2.5)
+    yield Case("half_ignored", (4096, 768, 50257), F32, speedup=2)
+    yield Case("half_ignored", (4096, 768, 50257), BF16, speedup=3)
+    yield Case("head_distillation", (1024, 768, 50257), BF16, speedup=1)
+    large = (16384, 768, 50257)
+    yield Case("head", large, BF16, memory_share=1 / 10)
+    yield Case("head_memory_strategy", large, BF16, memory_share=1 / 40)
+    yield Case("head_distillation", large, BF16, memory_share=1 / 10)
+
+
+def sweep() -> Iterator[Case]:
+    """Every workload, and every way of calling the main ones, from tiny to large."""
+    for dtype in F32, BF16:
+        for workload in ROW_WORKLOADS:
+            yield from (Case(workload, shape, dtype) for shape in ((256, 1000), (512, 32000)))
+        for workload in "softmax", "log_softmax", "cross_entropy":
+            yield from (Case(workload, shape, dtype) for shape in ((8, 10), (16, 21, 16384)))
+            yield Case(workload, (512, 32000), dtype, "value")
+        for workload in HEAD_WORKLOADS:
+            yield Case(workload, (1024, 256, 32000), dtype)
+        yield Case("head", (64, 64, 1000), dtype)
+        yield Case("head", (1024, 256, 32000), dtype, "value")
+        for mode in "vmap", "sharded":
+            yield Case("cross_entropy", (512, 32000), dtype, mode)
+            yield Case("head", (1024, 256, 32000), dtype, mode)
+    for mode in "eager", "eager_grad":
+        for workload in "softmax", "log_softmax", "cross_entropy", "dense", "optax_name":
+            yield Case(workload, (8, 10), F32, mode)
+        yield Case("cross_entropy", (512, 32000), F32, mode)
+        yield Case("head", (8, 16, 10), F32, mode)
+
+
+def drawn(seed: int, count: int) -> Iterator[Case]:
+    """Shapes that nobody tuned for."""
+    draw = random.Random(seed)
+
+    def size(low: int, high: int) -> int:
+        return round(math.exp(draw.uniform(math.log(low), math.log(high))))
+
+    for _ in range(count):
+        workload, dtype = draw.choice(ROW_WORKLOADS + HEAD_WORKLOADS), draw.choice((F32, BF16))
+        if workload in HEAD_WORKLOADS:
+            yield Case(workload, (size(200, 2000), size(64, 768), size(2000, 60000)), dtype)
+        else:
+            classes = size(10, 150000)
+            yield Case(workload, (max(size(10**5, 3 * 10**7) // classes, 2), classes), dtype)
