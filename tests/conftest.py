@@ -44,9 +44,19 @@ def x64():
         yield
 
 
-@pytest.fixture(params=[None, "speed", "memory"], ids=["logits", "speed", "memory"])
-def route(request, implementation):
-    """Each way to compute a cross-entropy, on each back end."""
-    from cases import Route  # after the devices are set
+@pytest.fixture(
+    params=[
+        *[("xla", strategy) for strategy in (None, "speed", "memory")],
+        # An interpreter takes seconds to compile, so each runs one strategy.
+        pytest.param(("gpu_interpret", None), marks=needs_interpreters),
+        pytest.param(("gpu_interpret", "speed"), marks=needs_interpreters),
+        pytest.param(("tpu_interpret", None), marks=needs_interpreters),
+        pytest.param(("tpu_interpret", "memory"), marks=needs_interpreters),
+    ],
+    ids=lambda route: f"{route[0]}-{route[1] or 'logits'}",
+)
+def route(request):
+    """Logits and the fused head, on each back end."""
+    from cases import Route  # only once the devices are set
 
-    return Route(implementation, request.param)
+    return Route(*request.param)

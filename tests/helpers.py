@@ -1,5 +1,7 @@
 """Seeded inputs, tolerances, and the comparison of a public function with the reference."""
 
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -124,21 +126,22 @@ def cotangent_like(value, seed=99):
 
 def split_arrays(arguments):
     """Separates the arrays, which tests trace, from the static options."""
-    arrays = {k: v for k, v in arguments.items() if isinstance(v, np.ndarray | np.generic)}
+    arrays = {name: value for name, value in arguments.items() if hasattr(value, "dtype")}
     return arrays, without(arguments, *arrays)
 
 
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _differentiate(function, wrt, static, arrays, cotangent):
+    chosen = {name: arrays[name] for name in wrt}
+    value, pull = jax.vjp(lambda chosen: function(**arrays | chosen, **dict(static)), chosen)
+    cotangent = cotangent_like(value) if cotangent is None else cotangent
+    return value, pull(cotangent)[0], cotangent
+
+
 def value_and_gradients(function, wrt, arguments, cotangent=None):
-    """One jitted call with all arrays traced. Returns the value, gradients and cotangent."""
+    """Returns the value, gradients and cotangent. Calls that differ only in arrays compile once."""
     arrays, static = split_arrays(arguments)
-
-    def run(arrays):
-        chosen = {name: arrays[name] for name in wrt}
-        value, pull = jax.vjp(lambda chosen: function(**arrays | chosen, **static), chosen)
-        used = cotangent_like(value) if cotangent is None else cotangent
-        return value, pull(used)[0], used
-
-    return jax.jit(run)(arrays)
+    return _differentiate(function, tuple(wrt), tuple(static.items()), arrays, cotangent)
 
 
 def expect(name, **arguments):

@@ -15,7 +15,6 @@ def assert_no_gradient(gradients, absent):
         np.testing.assert_array_equal(np.asarray(gradients[name])[..., absent], 0, err_msg=name)
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("options", [{}, TRACED], ids=["plain", "options"])
 def test_whole_tiles_of_minus_infinity_and_of_padding_that_holds_anything(route, options):
     logits = normal(0, (ROWS, WIDE), scale=2.0)

@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import CASES, INTEGER_CASES, Route
-from helpers import assert_close
+from helpers import assert_close, value_and_gradients
 
 import jaxloss
+
+NARROW_CASES = [case for case in CASES if case.logits.size < 1000]
+COPIES = 2048
 
 
 @pytest.mark.parametrize("case", INTEGER_CASES, ids=str)
@@ -21,7 +24,24 @@ def test_dense_targets(case, implementation):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("case", [case for case in CASES if case.logits.size < 100], ids=str)
+@pytest.mark.parametrize(
+    ("case", "route"),
+    [(case, Route()) for case in NARROW_CASES]
+    + [(case, Route("xla", "speed")) for case in NARROW_CASES if not case.is_dense],
+    ids=str,
+)
+def test_many_copies_of_the_rows_have_the_same_mean(case, route):
+    """Large inputs take other paths than small ones."""
+    arguments, first = route.arguments(case.logits, case.labels, **case.options), route.inputs[0]
+    for name in arguments.keys() & {first, "labels", "weights"}:
+        arguments[name] = np.concatenate([arguments[name]] * COPIES)
+    function = getattr(jaxloss, route.name)
+    loss, gradients, _ = value_and_gradients(function, route.inputs, arguments, np.float32(1))
+    gradients[first] = gradients[first][: len(case.logits)] * COPIES
+    case.assert_right(loss, gradients)
+
+
+@pytest.mark.parametrize("case", NARROW_CASES, ids=str)
 def test_forward_mode(case):
     def loss(logits):
         value = jaxloss.cross_entropy(logits, jnp.asarray(case.labels), **case.options)

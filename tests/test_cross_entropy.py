@@ -35,7 +35,6 @@ def test_each_option_and_its_gradient(option, labels):
     )
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_all_options_and_their_gradients(route, reduction):
     route.check(LOGITS, LABELS, also=TRACED, reduction=reduction, **TRACED)

@@ -32,7 +32,6 @@ def heads(rows, classes, dtype=np.float32):
     )
 
 
-@pytest.mark.smoke
 @each_beta
 def test_logits_with_masks_padding_and_dropped_rows(beta, implementation):
     inputs, where = pair((5, 1300)), uniform(2, (5, 1300)) > 0.7
@@ -63,6 +62,7 @@ def test_heads_through_the_kernels(beta, interpreter):
     check("linear_distillation_loss", beta=beta, implementation=interpreter, **inputs)
 
 
+@pytest.mark.smoke
 @each_beta
 def test_per_row_losses_of_a_frozen_tied_head(beta):
     inputs = heads((2, 3), 1300)

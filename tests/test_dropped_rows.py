@@ -9,8 +9,9 @@ from helpers import IGNORED, assert_close, dense_targets, expect, logits_inputs,
 
 import jaxloss
 
-LOGITS, LABELS = logits_inputs((7,)).values()
-TRACED = traced_options((7,), 11)
+CLASSES = 1100
+LOGITS, LABELS = logits_inputs((7,), CLASSES).values()
+TRACED = traced_options((7,), CLASSES)
 xla_routes = pytest.mark.parametrize("strategy", [None, "speed", "memory"])
 
 
@@ -18,12 +19,11 @@ def assert_all_zero(tree):
     chex.assert_trees_all_equal(tree, jax.tree.map(np.zeros_like, tree))
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_dropped_rows_add_exactly_nothing_whatever_they_hold(route, reduction):
     logits, labels, weights = LOGITS.copy(), LABELS.copy(), TRACED["weights"].copy()
     logits[[0, 2]], logits[3] = np.nan, np.inf
-    labels[[0, 3, 4, 5]] = IGNORED, IGNORED, 11, -1
+    labels[[0, 3, 4, 5]] = IGNORED, IGNORED, CLASSES, -1
     weights[[2, 4, 5]] = 0
     options = TRACED | {"weights": weights, "reduction": reduction}
     also = TRACED.keys() - {"weights", "class_weights"}
@@ -42,7 +42,7 @@ def test_all_zero_targets_are_dropped_from_the_mean_and_from_smoothing(implement
 def test_a_class_weight_of_zero_drops_the_row(strategy):
     logits = LOGITS.copy()
     logits[0] = np.nan
-    class_weights = np.float32(np.arange(11) != LABELS[0])
+    class_weights = np.float32(np.arange(CLASSES) != LABELS[0])
     Route("xla", strategy).check(logits, LABELS, class_weights=class_weights)
 
 
@@ -60,8 +60,11 @@ def test_a_divisor_of_zero_gives_zero(strategy, options):
     assert_all_zero(Route("xla", strategy).run(LOGITS, LABELS, **options))
 
 
+@pytest.mark.smoke
+@xla_routes
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_weight_of_zero_has_its_true_gradient(route, reduction):
+def test_a_weight_of_zero_has_its_true_gradient(strategy, reduction):
+    route = Route("xla", strategy)
     weights = np.float32([0, 1, 2, 0, 0, 1, 0.5])
     _, gradients = route.check(LOGITS, LABELS, ["weights"], weights=weights, reduction=reduction)
     assert np.all(gradients["weights"] != 0)
@@ -70,7 +73,7 @@ def test_a_weight_of_zero_has_its_true_gradient(route, reduction):
 @xla_routes
 def test_a_zero_weight_row_without_a_finite_loss_spoils_no_gradient(strategy):
     logits, labels = LOGITS.copy(), LABELS.copy()
-    logits[0], labels[1] = np.nan, 99
+    logits[0], labels[1] = np.nan, CLASSES
     options = TRACED | {"weights": np.float32([0, 0, 1, 1, 2, 1, 1])}
     _, gradients = Route("xla", strategy).check(logits, labels, also=options, **options)
     assert_all_zero(gradients["weights"][:2])
@@ -78,7 +81,7 @@ def test_a_zero_weight_row_without_a_finite_loss_spoils_no_gradient(strategy):
 
 @xla_routes
 def test_a_class_weight_of_zero_has_its_true_gradient(strategy):
-    class_weights = np.float32(np.arange(11) != LABELS[0])
+    class_weights = np.float32(np.arange(CLASSES) != LABELS[0])
     Route("xla", strategy).check(LOGITS, LABELS, ["class_weights"], class_weights=class_weights)
 
 
@@ -90,5 +93,9 @@ def test_an_all_zero_target_has_its_true_gradient():
 
 
 def test_host_labels_may_be_invalid_in_rows_of_weight_zero():
-    arguments = {"logits": LOGITS[:2], "labels": np.array([99, 3]), "weights": np.array([0.0, 1.0])}
+    arguments = {
+        "logits": LOGITS[:2],
+        "labels": np.array([CLASSES, 3]),
+        "weights": np.array([0.0, 1.0]),
+    }
     assert_close(jaxloss.cross_entropy(**arguments), expect("cross_entropy", **arguments)[0])

@@ -93,7 +93,6 @@ def test_negative_weights_in_a_mean(route, option, size):
     assert np.isnan(gradients[route.inputs[0]][0]).all()
 
 
-@pytest.mark.smoke
 def test_a_traced_label_out_of_range_spoils_its_row(route):
     labels = np.int32([-1, 3, 9, 11, np.iinfo(np.int32).min, 0])
     loss, gradients = route.run(LOGITS, labels, num_classes=9, reduction="none")
@@ -147,7 +146,8 @@ def test_the_other_functions_check_their_options(name, arguments, option):
 
 def test_a_negative_traced_target_spoils_its_row(implementation):
     targets = np.float32([[0.5, -0.1, 0.6], [0, 1, 0], [1, -1, 0], [0, np.nan, 0]])
-    loss, gradients = Route(implementation).run(LOGITS[:4, :3], targets, reduction="none")
+    logits, targets = logits_inputs((4,), 1300)["logits"], np.pad(targets, [(0, 0), (1297, 0)])
+    loss, gradients = Route(implementation).run(logits, targets, reduction="none")
     assert_nan_in_rows([0, 2, 3], loss, gradients["logits"])
 
 

@@ -13,7 +13,6 @@ import jaxloss
 SHAPING = {"softcap": np.float32(4.0), "temperature": np.float32(0.8)}
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("return_entropy", [False, True])
 def test_every_option_and_gradient(return_entropy, implementation):
     inputs = head_inputs((2, 5), 1300, ignored=0.3) | {"bias": normal(3, 1300)} | SHAPING
@@ -31,6 +30,7 @@ def test_several_chunks_and_tiles(dtype, wrt):
     chex.assert_type(value, np.float32)
 
 
+@pytest.mark.smoke
 def test_ignored_rows_are_zero_whatever_they_hold():
     inputs = head_inputs()
     inputs["hidden"][1], inputs["labels"] = np.nan, np.int32([0, 5, 2, 10, 4, 4])

@@ -31,7 +31,6 @@ def confident_logits(dtype):
     return logits.astype(dtype)
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_small_losses_and_their_gradients_in_wide_rows(route, dtype):
     logits = confident_logits(dtype)

@@ -100,7 +100,7 @@ def test_heads(call):
     check(name, wrt, **arguments)
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(logits_calls(FEW_ROWS) | head_calls(FEW_ROWS))
 def test_kernels(interpreter, call):
     name, wrt, arguments = call

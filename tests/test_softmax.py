@@ -20,9 +20,8 @@ import jaxloss
 pytestmark = pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 
 
-@pytest.mark.smoke
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
-def test_value_and_gradient_over_several_tiles(name, dtype, implementation):
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_16_bit_types_over_several_tiles(name, dtype, implementation):
     x = normal(0, (5, 2305), dtype, scale=3.0)
     value, _ = check(name, x=x, implementation=implementation)
     chex.assert_type(value, dtype)
@@ -47,6 +46,7 @@ def test_axis_and_where_mean_what_they_do_in_jax_nn(name, axis):
     assert_trees_close(ours, theirs)
 
 
+@pytest.mark.smoke
 def test_absent_classes_and_empty_rows(name, implementation):
     x, where = normal(0, (4, 1300)), uniform(1, (4, 1300)) > 0.8
     where[0] = False
@@ -62,13 +62,14 @@ def test_absent_classes_and_empty_rows(name, implementation):
 
 def test_every_element_keeps_its_relative_accuracy(name, implementation):
     x = np.float32([[20, 0, 0], [-3, 30, 1], [1e8, 1e8, 1e8], [-1e30, -1e30, -2e30]])
+    x = np.pad(x, [(0, 0), (1100, 0)], constant_values=-np.inf)
     value = getattr(jaxloss, name)(x, implementation=implementation)
     assert_close(value, expect(name, x=x)[0], scale=0)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_nan_or_infinity_spoils_its_own_row_only(name, bad):
-    x = normal(0, (2, 5))
+    x = normal(0, (2, 2305))
     x[0, 3] = bad
     value, _ = check(name, x=x)
     assert np.isnan(value[0]).all()

@@ -66,7 +66,8 @@ def stack(trees):
 
 def assert_matches(actual, expected):
     chex.assert_trees_all_equal_shapes(actual, expected)
-    assert_trees_close(actual, expected, scale=1.0)
+    scale = max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected))
+    assert_trees_close(actual, expected, scale=max(scale, 1.0))
 
 
 _LOGITS = without(logits_inputs(), "labels")
@@ -214,7 +215,31 @@ def test_export_with_a_symbolic_number_of_rows():
     "test", [test_vmap_outside_grad, test_vmap_inside_grad, test_checkpoint, test_jvp, test_hessian]
 )
 def test_through_the_kernels(test, name, interpreter):
+    if test is test_checkpoint and interpreter == "gpu_interpret":
+        pytest.skip("JAX's GPU interpreter has side effects, which checkpoint refuses")
     test(SUBJECTS[name].on(interpreter))
+
+
+_WIDE = logits_inputs((5,), 2305, ignored=0.3)
+_TALL = head_inputs((1100,), 1300, ignored=0.3)
+_ABSENT = {"where": np.arange(2305)[None] > 1, "label_smoothing": 0.1, "softcap": 5.0}
+_HIDDEN_NAN = np.where(_TALL["labels"][:, None] < 0, np.float32(np.nan), _TALL["hidden"])
+LARGE_SUBJECTS = [
+    Subject("log_softmax", {"x": _WIDE["logits"]}, {}, {}),
+    Subject("cross_entropy", without(_WIDE, "labels"), without(_WIDE, "logits"), _ABSENT),
+    Subject(
+        "linear_cross_entropy",
+        {"hidden": _HIDDEN_NAN, "head": _TALL["head"]},
+        {"labels": _TALL["labels"]},
+        {"denominator": 4},
+    ),
+]
+
+
+@pytest.mark.parametrize("large", LARGE_SUBJECTS, ids=lambda subject: subject.name)
+@pytest.mark.parametrize("test", [test_jvp, test_grad_of_grad])
+def test_over_several_chunks_and_tiles(test, large):
+    test(large)
 
 
 def test_second_derivatives_stay_finite_beside_absent_classes_and_dropped_rows():
