@@ -22,6 +22,11 @@ from jaxloss_kernels.tiles import (
 )
 from jaxloss_kernels.xla import whole_tile
 
+# A CPU takes each reduction as a pass of its own, so from this size on it pays to guess the shift.
+FEWEST_TO_GUESS = 2**16
+# A loss of 35. Far beyond it, a small weight divided by the sum would underflow.
+LARGEST_GUESSED_SUM = 2.0**50
+
 Wide = dict[str, Array]
 MergeShards = Callable[[Fold, Summary, Row], Summary]
 
@@ -83,7 +88,29 @@ class Engine:
 
     def fold(self, wide: Wide, fold: Fold, row: Row, only: str | None = None) -> Summary:
         """With `wide` bound, this is a `FoldClasses`."""
-        return self.joined(fold, self.fold_piece(fold, operands_of(wide, row, only)), row)
+        operands = operands_of(wide, row, only)
+        large = operands.wide["logits"].size >= FEWEST_TO_GUESS
+        if fold.label_may_shift and self.on_cpu and large and self.merge_shards is None:
+            return self._fold_from_label(fold, operands)
+        return self.joined(fold, self.fold_piece(fold, operands), row)
+
+    def _fold_from_label(self, fold: Fold, operands: Operands) -> Summary:
+        """Saves the maximum's pass, and makes it after all if some row's sum is out of range."""
+        picked = label_terms(fold, operands)
+        shift = picked["label_logit"]
+        shifted = Fold(lambda tile, _: fold.terms(tile, tile.row["guess"]))
+        sums = self.backend.fold(
+            shifted, operands._replace(row=operands.row | {"guess": shift})
+        ).sums
+        in_range = jnp.isfinite(shift) & (sums["rest"] < LARGEST_GUESSED_SUM)
+        settled = jnp.all(in_range | (operands.row["counted"] == 0))
+        # Under vmap a cond would run both branches, while this loop still runs only if needed.
+        _, summary = jax.lax.while_loop(
+            lambda state: ~state[0],
+            lambda state: (state[0] | True, self.backend.fold(fold, operands)),
+            (settled, Summary(shift, sums)),
+        )
+        return Summary(summary.shift, summary.sums | picked)
 
     def fold_and_write(
         self, fold: Fold, prepare: Prepare, write: Write, wide: Wide, row: Row

@@ -85,13 +85,15 @@ class Fold(NamedTuple):
     `rescale(summary, shift, row, math)` restates sums for a shift no lower than their own. It is
     None where the terms do not depend on the shift. A shift over no class is `lowest(dtype)`.
     `at_label` gives terms that are nonzero in the label's column alone. They are gathered, so back
-    ends ignore them.
+    ends ignore them. With `label_may_shift`, the label's logit serves as a shift as well as the
+    maximum does, provided that the sum called `rest` stays in range.
     """
 
     terms: Callable[[Tile, Any], Sums]
     peak: Callable[[Tile], Array] | None = None
     rescale: Callable[[Summary, Array, Row, Math], Sums] | None = None
     at_label: Callable[[Tile], Sums] | None = None
+    label_may_shift: bool = False
 
 
 class Write(NamedTuple):
@@ -157,5 +159,5 @@ def merge(fold: Fold, first: Summary, second: Summary, row: Row, math: Math) -> 
 def merge_stacked(fold: Fold, parts: Summary, row: Row) -> Summary:
     """`merge` for any number of summaries, stacked along their first axis."""
     shift = jax.tree.map(lambda shifts: shifts.max(0), parts.shift)
-    sums = restate(fold, parts, shift, row, Math())
+    sums = jax.vmap(lambda part: restate(fold, part, shift, row, Math()))(parts)
     return Summary(shift, {name: part.sum(0, dtype=part.dtype) for name, part in sums.items()})

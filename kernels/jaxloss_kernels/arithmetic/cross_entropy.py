@@ -56,8 +56,10 @@ class CrossEntropy:
     statistics: bool = False
 
     def single_fold(self) -> Fold:
-        at_label = None if self.dense else ranking.label_logit
-        return Fold(self._terms, logits, self._rescale, at_label)
+        fold = Fold(self._terms, logits, self._rescale)
+        if self.dense:
+            return fold
+        return fold._replace(at_label=ranking.label_logit, label_may_shift=not self.entropy)
 
     def _terms(self, tile: Tile, shift: Array) -> Sums:
         math, x, shift = tile.math, logits(tile), finite(shift)
@@ -98,13 +100,11 @@ class CrossEntropy:
             miss = beyond / (1 + beyond)
             return Totals(1 + beyond, log_total, sums["mass"] * log_total - sums["fit"], miss)
         label_gap = gap(sums["label_logit"], shift_of(summary), row, math)
-        total = settle(sums["rest"] + math.exp(label_gap), summary, empty=1.0)
-        # A label near the top may have a tiny loss, which only log1p resolves.
-        near = (label_gap > -1) & (total == total)
-        small_loss = math.log1p(sums["rest"] * math.exp(-jnp.where(near, label_gap, 0.0)))
-        log_total = jnp.where(near, small_loss + label_gap, jnp.log(total))
-        miss = jnp.where(label_gap == -jnp.inf, total, sums["rest"]) / total
-        return Totals(total, log_total, jnp.where(near, small_loss, log_total - label_gap), miss)
+        # A loss is tiny only if the label's logit is the shift, and then this is `rest` exactly.
+        beyond = settle(sums["rest"] + (math.exp(label_gap) - 1), summary, empty=0.0)
+        log_total = math.log1p(beyond)
+        miss = jnp.where(label_gap == -jnp.inf, 1 + beyond, sums["rest"]) / (1 + beyond)
+        return Totals(1 + beyond, log_total, log_total - label_gap, miss)
 
     def _logsumexp(self, summary: Summary, totals: Totals, row: Row, math: Math) -> Array:
         """0 for a row with no class, which so has no z-loss."""
@@ -132,13 +132,13 @@ class CrossEntropy:
             log_prob = gap(label_logit, shift_of(summary), row, Math()) - totals.log_total
         else:
             label_logit, log_prob = summary.sums["label_logit"], -totals.loss
-        prediction, moment = ranking.prediction_and_moment(fold_classes, row, shift_of(summary))
+        prediction, entropy = ranking.prediction_and_entropy(fold_classes, row)
         rank = ranking.rank(fold_classes, row, label_logit)
         statistics = {
             "loss": totals.loss,
             "log_prob": log_prob,
             "logsumexp": logsumexp,
-            "entropy": totals.log_total - moment / totals.total,
+            "entropy": entropy,
             "prediction": prediction,
             # A row of NaN must not score as correct.
             "rank": jnp.where(jnp.isnan(totals.total), jnp.iinfo(jnp.int32).max, rank),

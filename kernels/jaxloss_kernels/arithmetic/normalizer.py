@@ -1,6 +1,6 @@
 """From stored logits to the softmax's normalizer.
 
-The shift is the row's largest raw logit, so comparisons with it are exact. The cap and the
+The shift is one of the row's raw logits, normally the largest, so comparisons with it are exact. The cap and the
 temperature act on the distance from it, and a large common offset costs no accuracy.
 """
 
@@ -50,8 +50,8 @@ def gap(x: Array, shift: Array, row: Row, math: Math) -> Array:
             return (x - shift) * heat
         per_cap = 1 / row["softcap"]
         distance = math.tanh(x * per_cap) - math.tanh(shift * per_cap)
-        # The two tanh may be compiled differently, yet the largest logit's gap must be 0.
-        distance -= math.at_least(x, shift) * math.stop_gradient(distance)
+        # The two tanh may be compiled differently, yet the shift's own gap must be 0.
+        distance -= math.at_least(0 * shift, jnp.abs(x - shift)) * math.stop_gradient(distance)
         return distance * (row["softcap"] * heat)
 
     return math.map_finite(scaled, x, math.stop_gradient(heat) if "temperature" in row else 1.0)

@@ -3,7 +3,14 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss_kernels.arithmetic.normalizer import finite, gap, logits, widened
+from jaxloss_kernels.arithmetic.normalizer import (
+    exponential_terms,
+    finite,
+    gap,
+    logits,
+    shift_of,
+    widened,
+)
 from jaxloss_kernels.arithmetic.objective import FoldClasses
 from jaxloss_kernels.tiles import Fold, Row, Sums, Tile
 
@@ -32,16 +39,21 @@ def _index_of(key: Array | None) -> Array:
     return jnp.where(key > -MOST_RANKED_CLASSES, -key, 0).astype(jnp.int32)
 
 
-def prediction_and_moment(fold_classes: FoldClasses, row: Row, shift: Array) -> tuple[Array, Array]:
-    """The first maximum, and the sum of `exp(gap) * gap`."""
+def prediction_and_entropy(fold_classes: FoldClasses, row: Row) -> tuple[Array, Array]:
+    """Both need the row's maximum, which the loss may have done without."""
+    shift = shift_of(fold_classes(Fold(_no_terms, logits), row, only="logits"))
 
     def terms(tile: Tile, _: Array) -> Sums:
-        distance = gap(logits(tile), tile.row["top"], tile.row, tile.math)
-        return {"moment": tile.math.exp(distance) * finite(distance, tile.math)}
+        x, top = logits(tile), tile.row["top"]
+        distance = gap(x, top, tile.row, tile.math)
+        exponential = tile.math.exp(distance)
+        moment = exponential * finite(distance, tile.math)
+        return {"moment": moment, **exponential_terms(tile, x, top, exponential, "maximum")}
 
     fold = Fold(terms, peak=lambda tile: _first_maximum_key(tile, logits(tile)))
-    summary = fold_classes(fold, {**row, "top": shift}, only="logits")
-    return _index_of(summary.shift), summary.sums["moment"]
+    key, sums = fold_classes(fold, {**row, "top": shift}, only="logits")
+    beyond = jnp.maximum(sums["rest"] + (sums["ties"] - 1), 0)
+    return _index_of(key), jnp.log1p(beyond) - sums["moment"] / (1 + beyond)
 
 
 def rank(fold_classes: FoldClasses, row: Row, label_logit: Array) -> Array:

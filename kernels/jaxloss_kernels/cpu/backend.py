@@ -1,4 +1,4 @@
-"""The XLA back end as tuned for CPUs.
+"""The CPU back end.
 
 XLA's CPU compiler runs a reduction in one vectorised pass only if all that feeds it is arithmetic,
 with no comparison or select, and nothing in it is shared with another reduction. Otherwise it
@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss_kernels.cpu.math import exp_for_bfloat16, to_bfloat16, without_selects
 from jaxloss_kernels.tiles import (
     Fold,
     Math,
@@ -43,36 +44,6 @@ WIDEST_ROW, WINDOW = 32768, 2048
 MOST_CLASSES = 2**24
 
 
-def _arithmetic_math(label: Array | None, zero: Array) -> Math:
-    """Every constant is derived from `zero`, and so is as private as that is."""
-    info = jnp.finfo(zero.dtype)
-    # `steep` takes the smallest difference there is to 1.
-    one, steep, least = zero + 1, zero + 1 / info.tiny, zero + info.min
-
-    def greater(a: Array, b: Array) -> Array:
-        return jnp.minimum(jnp.maximum((a - b) * steep, zero), one)
-
-    def off_label(tile: Tile, x: Array) -> Array:
-        assert label is not None
-        return x * jnp.minimum(jnp.abs(tile.column - label.astype(x.dtype)[..., None]), one)
-
-    def map_finite(function: Callable[[Array], Array], x: Array, slope: Any) -> Array:
-        bounded = jnp.maximum(x, least)
-        return function(bounded) + (x - bounded)
-
-    def product(weight: Array, value: Array) -> Array:
-        return weight * jnp.maximum(value, least / (one - greater(weight, zero)))
-
-    return Math(
-        constant=lambda value: zero + value,
-        greater=greater,
-        at_least=lambda a, b: one - greater(b, a),
-        off_label=off_label,
-        map_finite=map_finite,
-        product=product,
-    )
-
-
 def _private_view(operands: Operands, shift: Array | None, owner: str) -> tuple[Tile, Any]:
     """The tile and the shift, in a form that XLA does not recognise in any other owner's view."""
     dtype = accumulator_type(operands.wide["logits"].dtype)
@@ -82,7 +53,7 @@ def _private_view(operands: Operands, shift: Array | None, owner: str) -> tuple[
     operands, shift, column, marked_zero = lax.optimization_barrier(
         (operands, shift, column, marked_zero)
     )
-    tile = whole_tile(operands, _arithmetic_math(operands.label, marked_zero[0]))
+    tile = whole_tile(operands, without_selects(operands.label, marked_zero[0]))
     return tile._replace(column=column), None if shift is None else shift[..., None]
 
 
@@ -137,4 +108,7 @@ class CpuBackend(XlaBackend):
 
     def write(self, write: Write, operands: Operands) -> Array:
         # Keeps per-row arithmetic from being redone for every element.
-        return super().write(write, lax.optimization_barrier(operands))
+        operands = lax.optimization_barrier(operands)
+        if write.dtype != jnp.bfloat16 or operands.wide["logits"].dtype == jnp.float64:
+            return super().write(write, operands)
+        return to_bfloat16(write.values(whole_tile(operands, Math(exp=exp_for_bfloat16))))
