@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import class_ids, normal, uniform
+from helpers import assert_close, class_ids, normal, uniform
 
 from jaxloss_kernels.tiles import Fold, Math, Operands, Summary, Tile, Write
 
@@ -104,6 +104,19 @@ class Probe(NamedTuple):
         return getattr(backend, self.method)(*passes[self.method], operands)
 
 
+def assert_same(actual, expected):
+    for found, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert found.dtype == wanted.dtype
+        if found.dtype == jnp.int32:
+            np.testing.assert_array_equal(found, wanted)
+        else:
+            assert_close(found, wanted)
+
+
+def plainly(probe):
+    return jax.jit(lambda operands: probe.run(PlainBackend(), operands))
+
+
 REGIMES = {
     "one element": Probe(1, 1, "float32"),
     "a thread per row": Probe(131, 7, "float32", mask="full"),
@@ -117,6 +130,7 @@ REGIMES = {
     "a cluster": Probe(3, 50257, mask="row"),
     "the largest cluster": Probe(2, 128256, "float32", result="bfloat16"),
     "read twice": Probe(2, 300001, "float32"),
+    "few wide rows": Probe(2, 32000, method="fold"),
     "narrow fold": Probe(131, 10, method="fold"),
     "wide fold": Probe(3, 50257, method="fold"),
     "narrow write": Probe(131, 10, method="write"),

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import needs_interpreters
-from gpu_probe import REGIMES, PlainBackend, Probe
-from helpers import assert_close
+from gpu_probe import REGIMES, PlainBackend, Probe, assert_same, plainly
 
-from jaxloss_kernels.gpu import GpuBackend, kernel
+from jaxloss_kernels.gpu import GpuBackend, is_faster, kernel
 from jaxloss_kernels.gpu.plan import Work, choose_plan
 
 pytestmark = needs_interpreters
@@ -22,26 +21,29 @@ def interpret(probe, operands):
     return jax.block_until_ready(results)
 
 
-def assert_same(actual, expected):
-    for found, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert found.dtype == wanted.dtype
-        if found.dtype == jnp.int32:
-            np.testing.assert_array_equal(found, wanted)
-        else:
-            assert_close(found, wanted)
-
-
-def plainly(probe):
-    return jax.jit(lambda operands: probe.run(PlainBackend(), operands))
-
-
 @pytest.mark.parametrize("regime", REGIMES)
-def test_matches_plain_jnp(regime, capfd):
+def test_matches_plain_jnp(regime, capfd, monkeypatch):
+    if regime != "few wide rows":
+        # These few rows stand for many.
+        monkeypatch.setattr("jaxloss_kernels.gpu.plan._BUSY_BLOCKS", 1)
     probe = REGIMES[regime]
     operands = probe.operands()
     assert_same(interpret(probe, operands), plainly(probe)(operands))
     # JAX 0.11.2 only prints a race.
     assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "expected"),
+    [
+        ("softmax", (4096, 131072), True),
+        ("head", (16384, 50257), True),
+        ("softmax", (32, 131072), False),
+        ("cross_entropy", (2**26, 7), False),
+    ],
+)
+def test_auto_takes_only_the_timed_shapes(kind, shape, expected):
+    assert is_faster(kind, jax.ShapeDtypeStruct(shape, "bfloat16")) == expected
 
 
 def test_nan_stays_in_its_row_on_an_odd_width():

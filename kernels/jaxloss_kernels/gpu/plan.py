@@ -6,11 +6,11 @@ from typing import NamedTuple
 from jaxloss_kernels.gpu.threads import WARP, WARPGROUP
 
 _ACCESS_BYTES = 16
-_LINE_BYTES = 128
 _STEP_ELEMENTS = 32
 _OPERATION_LIMITS = (16, 64)  # past each, a step takes half as many elements
 _MOST_CLUSTER_BLOCKS = 8  # the portable limit
 _BLOCK = 256
+_BUSY_BLOCKS = 256  # about two on each multiprocessor
 # Three such blocks fit on a Hopper multiprocessor, so one loads while another computes.
 _SHELF_BYTES = 72 * 1024
 
@@ -65,7 +65,7 @@ def _power_of_two_from(count: int) -> int:
 
 def choose_plan(work: Work) -> Plan:
     """Keep a row in registers if it fits, else in shared memory, else read it twice."""
-    length, alignment = _access(work)
+    length = alignment = _run_length(work)
     # A row that starts off a boundary reaches into runs that are partly its neighbours'.
     slack = alignment - math.gcd(work.classes, alignment)
     count = (work.classes + slack) // length
@@ -75,14 +75,14 @@ def choose_plan(work: Work) -> Plan:
         block = max(lanes, WARPGROUP)
         return Plan(lanes, length, ceil_div(count, lanes), block=block, alignment=alignment)
 
-    blocks, shelved = 1, False
-    if not work.folds:
-        blocks = ceil_div(count, _BLOCK * most_runs)
-    elif work.write_size:
-        row_bytes = count * length * sum(work.read_sizes)
-        needed = _power_of_two_from(ceil_div(row_bytes, _SHELF_BYTES))
+    blocks, shelved = ceil_div(count, _BLOCK * most_runs), False  # enough for a single step
+    if work.folds:
         most_blocks = _MOST_CLUSTER_BLOCKS if work.has_clusters else 1
-        blocks, shelved = min(needed, most_blocks), needed <= most_blocks and length >= 4
+        shelves = ceil_div(count * length * sum(work.read_sizes), _SHELF_BYTES)
+        shelved = work.write_size > 0 and shelves <= most_blocks
+        to_fill_device = min(blocks, ceil_div(_BUSY_BLOCKS, work.rows))
+        wanted = max(shelves if work.write_size else 1, to_fill_device)
+        blocks = min(_power_of_two_from(wanted), most_blocks)
     lanes = _BLOCK * blocks
     steps = ceil_div(count, lanes * most_runs)
     runs = ceil_div(count, lanes * steps)
@@ -97,11 +97,10 @@ def _most_runs(work: Work, length: int) -> int:
     return min(elements // length, 8 if length == 1 else 4)
 
 
-def _access(work: Work) -> tuple[int, int]:
-    """The elements in a run, and the boundary at which a row's runs start."""
+def _run_length(work: Work) -> int:
     widest = max(*work.read_sizes, work.write_size)
     length = _ACCESS_BYTES // widest
     if work.classes < 16 * length:
         # Odd ends would be much of so narrow a row: take shorter runs that divide it.
         length = math.gcd(length, work.classes)
-    return length, length
+    return length

@@ -11,6 +11,10 @@ _DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
 _MOST_ROWS = 2**30
 _MOST_CLASSES = 2**28
 
+_TIMED_KINDS = ("softmax", "log_softmax", "cross_entropy", "distillation", "head")
+_TIMED_WIDTHS = range(47, 262144 + 1)
+_TIMED_SIZE = 2**27  # elements; far smaller calls are bound by the cost of a launch
+
 
 def compute_capability() -> tuple[int, ...]:
     """The local GPU's, or Hopper's where there is none, which is what Mosaic then targets."""
@@ -36,5 +40,5 @@ def refusal(logits: jax.ShapeDtypeStruct) -> str | None:
 
 
 def is_faster(kind: str, logits: jax.ShapeDtypeStruct) -> bool:
-    """Whether the kernel was measured faster than XLA on this device for this class of call."""
-    return False
+    """Whether the kernel was measured faster than the XLA back end, on an H100, on such calls."""
+    return kind in _TIMED_KINDS and logits.shape[-1] in _TIMED_WIDTHS and logits.size >= _TIMED_SIZE
