@@ -86,6 +86,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    # JAX would otherwise take most of the card at once, and leave PyTorch too little.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # JAX's usual three quarters of the card would leave PyTorch too little.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.65")
     sys.exit(main())

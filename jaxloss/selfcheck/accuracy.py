@@ -17,6 +17,7 @@ HEADING = "\nValues and gradients: the worst error, as a share of what the dtype
 # Between them, these reach every way in which a kernel deals out a row.
 _WIDTHS = (7, 47, 256, 1000, 4096, 8191, 32000, 50257, 131072, 262144, 600011)
 _FEATURES = 64
+_MANY = 256  # rows; fewer are split more finely, to keep the device busy
 
 
 class Check(NamedTuple):
@@ -46,15 +47,15 @@ def cases(small: bool) -> list[Check]:
     for classes in _WIDTHS:
         rows = min(1001, 2**21 // classes + 2)
         checks += [
-            Check("softmax", rows, classes, "bfloat16"),
+            Check("softmax", rows, classes, "bfloat16", filler_rows=_MANY),
             Check("log_softmax", rows, classes, "float32"),
-            Check("cross_entropy", rows, classes, "bfloat16"),
+            Check("cross_entropy", rows, classes, "bfloat16", filler_rows=_MANY),
         ]
     for classes in (47, 1001, 50257, 131072):
         checks += [
-            Check("softmax", 19, classes, half, "masked"),
+            Check("softmax", 19, classes, half, "masked", _MANY),
             Check("log_softmax", 19, classes, "bfloat16", "one mask for all rows"),
-            Check("cross_entropy", 19, classes, "float32", "options"),
+            Check("cross_entropy", 19, classes, "float32", "options", _MANY),
             Check("cross_entropy", 19, classes, half, "dense"),
             Check("linear_cross_entropy", 67, classes, "bfloat16"),
         ]
@@ -117,7 +118,7 @@ def _worst_error(check: Check, implementation: str) -> float:
     )
 
     def fill(x: jax.Array) -> jax.Array:
-        return jnp.pad(x, [(check.filler_rows, 0)] + [(0, 0)] * (x.ndim - 1))
+        return jnp.pad(x, [(check.filler_rows * (len(x) > 1), 0)] + [(0, 0)] * (x.ndim - 1))
 
     @jax.jit
     def run(*operands: Any) -> Any:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 import jaxloss
@@ -78,7 +79,7 @@ def _programs(race: Race, implementation: str) -> dict[str, Any]:
         floating = tuple(range(len(inputs) - 1))
         functions = {name: jax.value_and_grad(f, floating) for name, f in functions.items()}
     if len(race.shape) == 2:
-        functions["copy"] = lambda logits, *_: -logits
+        functions["copy"] = lambda logits, *_: jnp.copy(logits)
     programs = {name: jax.jit(f).lower(*inputs).compile() for name, f in functions.items()}
     return programs | {"inputs": make_inputs.lower().compile()}
 
@@ -94,7 +95,7 @@ def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
         return (time.perf_counter() - start) / calls
 
     batch(1)
-    calls = math.ceil(0.02 / batch(1))
+    calls = math.ceil(0.04 / batch(1))
     return 1e3 * statistics.median(batch(calls) for _ in range(5))
 
 
