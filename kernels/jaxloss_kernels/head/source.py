@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head import backward, forward
+from jaxloss_kernels.head.alignment import cropped, pad_classes
 from jaxloss_kernels.head.plan import plan_tiles
 from jaxloss_kernels.head.projection import Projection
 from jaxloss_kernels.head.setup import Setup
@@ -26,6 +28,14 @@ class Head:
     whole_rows: bool = False
     trained: Names = frozenset({"hidden", "head", "bias"})
 
+    def _aligned(self, job: Job) -> Job:
+        """Class tiles are aligned already, and a CPU does not mind."""
+        if job.engine.on_cpu or self.whole_rows or self.strategy == "memory":
+            return job
+        heads = [f"{prefix}head" for prefix in PREFIXES.values()]
+        axes = {name: int(name not in self.transposed) for name in heads}
+        return pad_classes(job, axes | {f"{prefix}bias": 0 for prefix in PREFIXES.values()})
+
     def _set_up(self, job: Job, frozen: bool = False) -> Setup:
         arrays, on_cpu = job.arrays, job.engine.on_cpu
         dtype = accumulator_type(*(array.dtype for array in arrays.values()))
@@ -44,14 +54,15 @@ class Head:
         rows, hidden = job.row["counted"].size, arrays["hidden"].shape[-1]
         strategy = "memory" if self.whole_rows else self.strategy
         classes = projections["logits"].classes
-        plan = plan_tiles(rows, hidden, classes, on_cpu=on_cpu, strategy=strategy, frozen=frozen)
+        size = hidden * jnp.dtype(projections["logits"].operand_type(arrays["hidden"])).itemsize
+        plan = plan_tiles(rows, size, classes, on_cpu=on_cpu, strategy=strategy, frozen=frozen)
         states = {name: arrays[f"{prefix}hidden"] for name, prefix in prefixes.items()}
         return Setup(
             job, plan._replace(rows=rows) if self.whole_rows else plan, projections, states
         )
 
     def measure(self, job: Job) -> Measured:
-        return forward.measure(self._set_up(job))
+        return forward.measure(self._set_up(self._aligned(job)))
 
     def measure_plainly(self, job: Job) -> Measured:
         return forward.measure_plainly(self._set_up(job))
@@ -59,10 +70,12 @@ class Head:
     def pullback(
         self, job: Job, measured: Measured, cotangents: tuple[Array, ...], wanted: Names
     ) -> Arrays:
-        return backward.tiles_outside(self._set_up(job), measured, cotangents, wanted)
+        setup = self._set_up(self._aligned(job))
+        return cropped(backward.tiles_outside(setup, measured, cotangents, wanted), job)
 
     def measure_with_gradients(
         self, job: Job, weights: Array, wanted: Names
     ) -> tuple[Measured, Arrays]:
-        setup = self._set_up(job, frozen="head" not in wanted)
-        return backward.chunks_outside(setup, weights, wanted)
+        setup = self._set_up(self._aligned(job), frozen="head" not in wanted)
+        measured, gradients = backward.chunks_outside(setup, weights, wanted)
+        return measured, cropped(gradients, job)

@@ -1,0 +1,34 @@
+"""Padding a head's classes, because a GPU's fast matmuls need rows that start on 16 bytes."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxloss_kernels.source import Arrays, Job
+
+ALIGNED_CLASSES = 8
+PADDED_CLASSES = 64  # a whole cache line, for no more work
+
+
+def pad_classes(job: Job, class_axes: dict[str, int]) -> Job:
+    """The same job on an aligned number of classes. `class_axes` names the arrays to pad."""
+    classes = job.arrays["head"].shape[class_axes["head"]]
+    if classes % ALIGNED_CLASSES == 0:
+        return job
+    extra = -classes % PADDED_CLASSES
+    arrays, row = dict(job.arrays), dict(job.row)
+    for name in sorted(class_axes.keys() & arrays.keys()):
+        widths = [(0, extra * (axis == class_axes[name])) for axis in range(arrays[name].ndim)]
+        arrays[name] = jnp.pad(arrays[name], widths)
+    row["num_classes"] = jnp.minimum(row.get("num_classes", classes), jnp.int32(classes))
+    if "label" in row:
+        # A label among a later device's classes must stay beyond this one's.
+        row["label"] = jnp.where(row["label"] < classes, row["label"], row["label"] + extra)
+    return job._replace(arrays=arrays, row=row)
+
+
+def cropped(gradients: Arrays, job: Job) -> Arrays:
+    """Gradients cut back to the shapes of the unpadded job's arrays."""
+    return {
+        name: lax.slice(gradient, (0,) * gradient.ndim, job.arrays[name].shape)
+        for name, gradient in gradients.items()
+    }
