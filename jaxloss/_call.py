@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._arguments import OPTIONS, Inputs, choice
+from jaxloss._arguments import OPTIONS, Inputs, choice, is_floating
 from jaxloss._axes import WIDE, classes_last
 from jaxloss._backends import IMPLEMENTATIONS, Dispatch, Implementation
 from jaxloss._distribute import distribute
@@ -145,7 +145,7 @@ def _evaluate(call: Call, shards: Shards, inputs: Inputs, loss: Loss, arrays: Ar
         result = reduced(
             weigh(losses, weights.scale, dropped), weight, inputs, shards, call.reduction
         )
-    elif _in_one_pass(call, loss):
+    elif _in_one_pass(call, loss) or _has_fixed_mean(call, inputs):
         if call.reduction == "mean":
             # Dividing first leaves a cotangent of 1, which costs no pass over the gradient.
             scale = divided(scale, divisor(weights.weight, inputs, shards))
@@ -162,6 +162,14 @@ def _evaluate(call: Call, shards: Shards, inputs: Inputs, loss: Loss, arrays: Ar
 
 def _keeps_gradients(call: Call) -> bool:
     return call.head is not None and call.head.strategy != "memory"
+
+
+def _has_fixed_mean(call: Call, inputs: Inputs) -> bool:
+    """Whether the head's kept gradients can be divided in advance, as no weight may be learned."""
+    weights = (inputs[name] for name in ("weights", "class_weights") if name in inputs)
+    return (
+        _keeps_gradients(call) and call.reduction == "mean" and not any(map(is_floating, weights))
+    )
 
 
 def _in_one_pass(call: Call, loss: Loss) -> bool:

@@ -1,7 +1,7 @@
 """From stored logits to the softmax's normalizer.
 
-The shift is one of the row's raw logits, normally the largest, so comparisons with it are exact. The cap and the
-temperature act on the distance from it, and a large common offset costs no accuracy.
+The shift is one of the row's raw logits, normally the largest, so comparisons with it are exact.
+The cap and the temperature act on the distance from it, so a common offset costs no accuracy.
 """
 
 from typing import Any, Literal

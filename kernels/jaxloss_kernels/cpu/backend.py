@@ -108,7 +108,7 @@ class CpuBackend(XlaBackend):
 
     def write(self, write: Write, operands: Operands) -> Array:
         # Keeps per-row arithmetic from being redone for every element.
-        operands = lax.optimization_barrier(operands)
+        operands = operands._replace(row=lax.optimization_barrier(operands.row))
         if write.dtype != jnp.bfloat16 or operands.wide["logits"].dtype == jnp.float64:
             return super().write(write, operands)
         return to_bfloat16(write.values(whole_tile(operands, Math(exp=exp_for_bfloat16))))

@@ -6,14 +6,16 @@ from jaxloss_kernels.sizes import even_parts
 
 # A float32 tile of this size stays in a CPU's last-level cache between the passes over it.
 CPU_ROWS, CPU_CLASSES = 1024, 2048
-# Below this hidden size a CPU makes a tile's logits again sooner than it stores and fetches them.
-CPU_THIN_HEAD = 256
+# With a hidden state smaller than this, in bytes, a CPU makes logits again sooner than it stores
+# and fetches them, unless they stay in the cache.
+CPU_THIN_HEAD, CPU_CACHED_LOGITS = 512, 2**22
 # An accelerator's matmuls reach their peak rate at about this many rows.
 ACCELERATOR_ROWS = 4096
 ACCELERATOR_LOGITS = 2**29  # held at once, unless memory is to be saved
 ACCELERATOR_SMALL_TILE = 16384
-# Chunks are the unit in which dropped rows are skipped, so even a small batch gets a few.
-FEWEST_CHUNKS, SMALLEST_CHUNK = 8, 512
+# Chunks are the unit in which dropped rows are skipped, so even a small batch gets a few. Each one
+# reads the head again, and adds to its gradient unless it is frozen.
+FEWEST_CHUNKS, SMALLEST_CHUNK, SMALLEST_FROZEN_CHUNK = 7, 512, 256
 
 
 class Plan(NamedTuple):
@@ -23,17 +25,21 @@ class Plan(NamedTuple):
 
 
 def plan_tiles(
-    rows: int, hidden: int, classes: int, *, on_cpu: bool, strategy: str, frozen: bool
+    rows: int, state_bytes: int, classes: int, *, on_cpu: bool, strategy: str, frozen: bool
 ) -> Plan:
-    """`frozen` says that the head's gradient is not being accumulated."""
+    """`state_bytes` is the size of one hidden state. A `frozen` head gets no gradient."""
     keep = strategy != "memory"
     if on_cpu:
-        chunk, tile = CPU_ROWS, CPU_CLASSES
-        keep &= strategy == "speed" or frozen or hidden >= CPU_THIN_HEAD
-    elif keep:
+        chunk = min(CPU_ROWS, max(-(-rows // FEWEST_CHUNKS), SMALLEST_CHUNK))
+        if frozen:
+            # The kept float32 logits then take less room than the head.
+            chunk = min(chunk, max(state_bytes // 8, SMALLEST_FROZEN_CHUNK))
+        chunk = even_parts(rows, chunk, 16)
+        worth_keeping = state_bytes >= CPU_THIN_HEAD or chunk * classes <= CPU_CACHED_LOGITS
+        keep &= strategy == "speed" or frozen or worth_keeping
+        return Plan(chunk, even_parts(classes, CPU_CLASSES, 16), keep)
+    if keep:
         chunk, tile = min(ACCELERATOR_ROWS, max(ACCELERATOR_LOGITS // classes, 128)), classes
     else:
         chunk, tile = ACCELERATOR_ROWS, ACCELERATOR_SMALL_TILE
-    if on_cpu:
-        chunk = min(chunk, max(rows // FEWEST_CHUNKS, SMALLEST_CHUNK))
     return Plan(even_parts(rows, chunk, 16), even_parts(classes, tile, 128), keep)

@@ -95,14 +95,17 @@ class Projection:
         logits = self._matmul(
             hidden, (hidden.ndim - 1,), self._head_tile(tile), (1 - self.class_axis,)
         )
-        bias: Array | float = 0.0
         if self.bias is not None:
             bias = slice_along(self.bias, tile.start, tile.size, 0).astype(self.dtype)
-        if tile.overlap is not None:
-            bias = jnp.where(jnp.arange(tile.size) < tile.overlap, -jnp.inf, bias)
-        return (
-            logits + lax.broadcast_to_rank(bias, logits.ndim) if isinstance(bias, Array) else logits
-        )
+            logits += lax.broadcast_to_rank(bias, logits.ndim)
+        if tile.overlap is None:
+            return logits
+        # Only the columns that can overlap are touched, which XLA does in place.
+        logits = lax.optimization_barrier(logits)
+        edge = logits[..., : -self.classes % tile.size]
+        repeated = lax.broadcasted_iota(jnp.int32, edge.shape, edge.ndim - 1) < tile.overlap
+        edge = lax.optimization_barrier(jnp.where(repeated, -jnp.inf, edge))
+        return lax.optimization_barrier(lax.dynamic_update_slice_in_dim(logits, edge, 0, -1))
 
     def gradients(
         self, hidden: Array, tile: ClassTile, row: Row, gradient: Array, wanted: frozenset[str]
