@@ -155,9 +155,8 @@ class HardwareThreads:
     def await_prefetches(self) -> None:
         per_thread(lambda: ptx("cp.async.wait_all;", []), [], [])
 
-    def recall(self, shelf: Ref, step: Array) -> Array:
-        dtype = jnp.dtype(jnp.bool_) if shelf.dtype == jnp.int8 else shelf.dtype
-        return self._load("shared", shelf, dtype, self._slots(step), self.plan.length)
+    def recall(self, ref: Ref, shelf: Ref, step: Array) -> Array:
+        return self._load("shared", shelf, ref.dtype, self._slots(step), self.plan.length)
 
     def spread(self, span: Span, scalars: Sequence[Array]) -> Array:
         def emit(registers: list[Register]) -> list[Register]:

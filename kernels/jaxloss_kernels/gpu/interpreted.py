@@ -129,7 +129,7 @@ class InterpretedThreads:
     def await_prefetches(self) -> None:
         """Copies here finish at once."""
 
-    def recall(self, shelf: Ref, step: Array) -> Array:
+    def recall(self, ref: Ref, shelf: Ref, step: Array) -> Array:
         return shelf[step]
 
     def spread(self, span: Span, scalars: Sequence[Array]) -> Array:

@@ -141,7 +141,7 @@ class RowKernel:
         wide = {
             name: self._load_wide(ref, span)
             if shelved_step is None or name not in self.memory.shelves
-            else self.threads.recall(self.memory.shelves[name], shelved_step)
+            else self.threads.recall(ref, self.memory.shelves[name], shelved_step)
             for name, ref in self.memory.operands.wide.items()
         }
         return Piece(span, wide)

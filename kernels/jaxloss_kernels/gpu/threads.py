@@ -52,8 +52,8 @@ class Threads(Protocol):
     def await_prefetches(self) -> None:
         """Wait for this thread's copies. No other thread reads them, so this is no barrier."""
 
-    def recall(self, shelf: Ref, step: Array) -> Array:
-        """The tile that was prefetched for `step`."""
+    def recall(self, ref: Ref, shelf: Ref, step: Array) -> Array:
+        """The tile that was prefetched from `ref` for `step`."""
 
     def spread(self, span: Span, scalars: Sequence[Array]) -> Array:
         """A tile in which each run is filled with its own scalar."""
