@@ -23,6 +23,12 @@ def class_width(shape: tuple[int, ...], axes: tuple[int, ...]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
+def original_axis(rows: int, axes: tuple[int, ...]) -> int:
+    """Where the classes stood among `rows` row axes, counted from the end."""
+    adjacent = axes and axes == tuple(range(axes[0], axes[0] + len(axes)))
+    return axes[0] - rows - 1 if adjacent else -1
+
+
 def classes_last(inputs: Inputs, axes: tuple[int, ...]) -> Inputs:
     if "logits" not in inputs:
         return inputs

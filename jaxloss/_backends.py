@@ -45,6 +45,7 @@ class Dispatch:
     kind: str  # of call, for `is_faster`
     logits: jax.ShapeDtypeStruct  # this device's, as [rows, classes]
     shards: Shards
+    axis: int = -1  # negative: where the caller had the classes
 
     def _engine(self, backend: Backend, **traits: bool) -> Engine:
         return Engine(backend, self.shards.merge if self.shards.classes else None, **traits)
@@ -58,6 +59,10 @@ class Dispatch:
         """Whether "auto" takes the GPU kernel: only where it was measured to be faster."""
         if self.implementation != "auto" or self.shards.automatic or self.logits.size == 0:
             return False
+        if jax.export.is_symbolic_dim(self.logits.size):
+            return False  # a kernel is planned for one size
+        if self.axis != -1:
+            return False  # the kernel would need the logits transposed
         devices = jax.local_devices()
         hopper = all(getattr(device, "compute_capability", None) == "9.0" for device in devices)
         gpu = _family("gpu")
@@ -78,7 +83,8 @@ class Dispatch:
             return partial(function, self._engine(backend, **traits))
 
         if self.implementation in ("auto", "xla") or self.logits.size == 0:
-            branches = {"cpu": on(CpuBackend(), on_cpu=True), "default": on(XlaBackend())}
+            cpu = CpuBackend(self.axis, whole_rows=self.kind != "head" and not self.shards.classes)
+            branches = {"cpu": on(cpu, on_cpu=True), "default": on(XlaBackend(self.axis))}
             if self.prefers_gpu_kernel:
                 branches["cuda"] = on(_kernels("gpu"), one_pass=True)
             return lax.platform_dependent(*operands, **branches)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._arguments import OPTIONS, Inputs, choice, is_floating
-from jaxloss._axes import WIDE, classes_last
+from jaxloss._axes import WIDE, classes_last, original_axis
 from jaxloss._backends import IMPLEMENTATIONS, Dispatch, Implementation
 from jaxloss._distribute import distribute
 from jaxloss._layout import MeshLayout
@@ -94,9 +94,9 @@ def _held_logits(call: Call, shards: Shards, inputs: Inputs) -> tuple[Loss, Arra
         logits = arrays["logits"] = logits.astype(jnp.float64)
     matrix = jax.ShapeDtypeStruct((math.prod(logits.shape[:-1]), logits.shape[-1]), logits.dtype)
     kind = "cross_entropy" if isinstance(call.objective, CrossEntropy) else "distillation"
-    return Loss(
-        call.objective, Logits(), Dispatch(call.implementation, kind, matrix, shards)
-    ), arrays
+    axis = original_axis(logits.ndim - 1, call.axes)
+    dispatch = Dispatch(call.implementation, kind, matrix, shards, axis)
+    return Loss(call.objective, Logits(), dispatch), arrays
 
 
 def _fused_head(call: Call, head: Head, shards: Shards, inputs: Inputs) -> tuple[Loss, Arrays]:
@@ -105,9 +105,8 @@ def _fused_head(call: Call, head: Head, shards: Shards, inputs: Inputs) -> tuple
     shape = (math.prod(arrays["hidden"].shape[:-1]), classes)
     matrix = jax.ShapeDtypeStruct(shape, accumulator_type(*(x.dtype for x in arrays.values())))
     source = replace(head, whole_rows=shards.automatic)
-    return Loss(
-        call.objective, source, Dispatch(call.implementation, "head", matrix, shards)
-    ), arrays
+    dispatch = Dispatch(call.implementation, "head", matrix, shards)
+    return Loss(call.objective, source, dispatch), arrays
 
 
 def _row(call: Call, shards: Shards, inputs: Inputs, weights: RowWeights, width: int) -> Row:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxloss import _arguments as check
 from jaxloss._arguments import Inputs
-from jaxloss._axes import classes_back, classes_last
+from jaxloss._axes import classes_back, classes_last, original_axis
 from jaxloss._backends import IMPLEMENTATIONS, Dispatch, Implementation
 from jaxloss._distribute import distribute
 from jaxloss._layout import MeshLayout
@@ -94,7 +94,8 @@ def _run(
     def on_device(shards: Shards, wide: Wide) -> Array:
         *rows, width = wide["logits"].shape
         matrix = jax.ShapeDtypeStruct((math.prod(rows), width), wide["logits"].dtype)
-        how = _Normalize(logarithmic, Dispatch(implementation, kind, matrix, shards))
+        axis = original_axis(len(rows), axes)
+        how = _Normalize(logarithmic, Dispatch(implementation, kind, matrix, shards, axis))
         return _normalize(how, shards.spread(wide, {})[0])[0]
 
     with jax.named_scope(kind):

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -20,12 +19,7 @@ from jaxloss_kernels.tiles import (
     Sums,
     Write,
 )
-from jaxloss_kernels.xla import whole_tile
-
-# A CPU takes each reduction as a pass of its own, so from this size on it pays to guess the shift.
-FEWEST_TO_GUESS = 2**16
-# A loss of 35. Far beyond it, a small weight divided by the sum would underflow.
-LARGEST_GUESSED_SUM = 2.0**50
+from jaxloss_kernels.xla import XlaBackend, label_terms, oriented
 
 Wide = dict[str, Array]
 MergeShards = Callable[[Fold, Summary, Row], Summary]
@@ -46,24 +40,6 @@ def operands_of(wide: Wide, row: Row, only: str | None = None) -> Operands:
     return Operands(wide, row, row.get("label"))
 
 
-def label_terms(fold: Fold, operands: Operands) -> Sums:
-    """Evaluates `fold.at_label`; 0 where the label lies in another piece."""
-    if fold.at_label is None or operands.label is None:
-        return {}
-    shape = operands.wide["logits"].shape
-    column = jnp.clip(operands.label, 0, shape[-1] - 1)[..., None]
-
-    def pick(values: Array) -> Array:
-        if values.shape[-1] == 1:
-            return values
-        return jnp.take_along_axis(values, column, -1, mode="promise_in_bounds")
-
-    tile = whole_tile(operands, Math())._replace(wide=jax.tree.map(pick, operands.wide))
-    terms = fold.at_label(tile._replace(column=column, is_label=True))
-    held = column[..., 0] == operands.label
-    return {name: jnp.where(held, term[..., 0], 0.0) for name, term in terms.items()}
-
-
 @dataclass(frozen=True)
 class Engine:
     """A back end, and how to join its results with those of devices that hold other classes."""
@@ -74,7 +50,8 @@ class Engine:
     one_pass: bool = False  # whether reading a row once for value and gradient pays
 
     def _label_terms(self, fold: Fold, operands: Operands) -> Sums:
-        terms = label_terms(fold, operands)
+        axis = self.backend.axis if isinstance(self.backend, XlaBackend) else -1
+        terms = label_terms(fold, oriented(operands, axis), axis)
         # XLA would gather again after the kernel, and copy logits that it could have overwritten.
         return jax.lax.optimization_barrier(terms) if self.one_pass else terms
 
@@ -88,29 +65,7 @@ class Engine:
 
     def fold(self, wide: Wide, fold: Fold, row: Row, only: str | None = None) -> Summary:
         """With `wide` bound, this is a `FoldClasses`."""
-        operands = operands_of(wide, row, only)
-        large = operands.wide["logits"].size >= FEWEST_TO_GUESS
-        if fold.label_may_shift and self.on_cpu and large and self.merge_shards is None:
-            return self._fold_from_label(fold, operands)
-        return self.joined(fold, self.fold_piece(fold, operands), row)
-
-    def _fold_from_label(self, fold: Fold, operands: Operands) -> Summary:
-        """Saves the maximum's pass, and makes it after all if some row's sum is out of range."""
-        picked = label_terms(fold, operands)
-        shift = picked["label_logit"]
-        shifted = Fold(lambda tile, _: fold.terms(tile, tile.row["guess"]))
-        sums = self.backend.fold(
-            shifted, operands._replace(row=operands.row | {"guess": shift})
-        ).sums
-        in_range = jnp.isfinite(shift) & (sums["rest"] < LARGEST_GUESSED_SUM)
-        settled = jnp.all(in_range | (operands.row["counted"] == 0))
-        # Under vmap a cond would run both branches, while this loop still runs only if needed.
-        _, summary = jax.lax.while_loop(
-            lambda state: ~state[0],
-            lambda state: (state[0] | True, self.backend.fold(fold, operands)),
-            (settled, Summary(shift, sums)),
-        )
-        return Summary(summary.shift, summary.sums | picked)
+        return self.joined(fold, self.fold_piece(fold, operands_of(wide, row, only)), row)
 
     def fold_and_write(
         self, fold: Fold, prepare: Prepare, write: Write, wide: Wide, row: Row

@@ -79,21 +79,28 @@ class Summary(NamedTuple):
     sums: Sums
 
 
+class Shortcut(NamedTuple):
+    """A cheaper way to a fold's summary, with no peak, which a back end may try first."""
+
+    terms: Callable[[Tile, Any], Sums]
+    holds: Callable[[Summary, Row], Array]  # for each row, whether the result can stand
+    shift: str | None = None  # the term of `at_label` that stands in for the peak
+
+
 class Fold(NamedTuple):
     """A reduction over the classes: the maximum of `peak`, then the sums of `terms` given it.
 
     `rescale(summary, shift, row, math)` restates sums for a shift no lower than their own. It is
     None where the terms do not depend on the shift. A shift over no class is `lowest(dtype)`.
     `at_label` gives terms that are nonzero in the label's column alone. They are gathered, so back
-    ends ignore them. With `label_may_shift`, the label's logit serves as a shift as well as the
-    maximum does, provided that the sum called `rest` stays in range.
+    ends ignore them.
     """
 
     terms: Callable[[Tile, Any], Sums]
     peak: Callable[[Tile], Array] | None = None
     rescale: Callable[[Summary, Array, Row, Math], Sums] | None = None
     at_label: Callable[[Tile], Sums] | None = None
-    label_may_shift: bool = False
+    shortcut: Shortcut | None = None
 
 
 class Write(NamedTuple):

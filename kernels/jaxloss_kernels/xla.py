@@ -1,6 +1,7 @@
 """The XLA back end: a whole array is one tile, and the compiler fuses the passes."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxloss_kernels.tiles import (
     Operands,
     Prepare,
     Summary,
+    Sums,
     Tile,
     Write,
     lowest,
@@ -19,21 +21,41 @@ from jaxloss_kernels.tiles import (
 )
 
 
-def whole_tile(operands: Operands, math: Math) -> Tile:
-    """All of the operands as one tile."""
+def oriented(operands: Operands, axis: int) -> Operands:
+    """Moves the classes back to the `axis` that the caller had them on. XLA cancels both moves."""
+    return operands._replace(wide=jax.tree.map(lambda x: jnp.moveaxis(x, -1, axis), operands.wide))
+
+
+def whole_tile(operands: Operands, math: Math, axis: int = -1) -> Tile:
+    """All of the operands as one tile. Their classes are on `axis`, which is negative."""
     shape = operands.wide["logits"].shape
-    column = lax.broadcasted_iota(jnp.int32, (1,) * (len(shape) - 1) + shape[-1:], len(shape) - 1)
-    row = jax.tree.map(lambda leaf: leaf[..., None] if leaf.ndim else leaf, operands.row)
-    is_label = False if operands.label is None else column == operands.label[..., None]
-    return Tile(operands.wide, row, column, is_label, math)
+    sizes = [size if index == len(shape) + axis else 1 for index, size in enumerate(shape)]
+    column = lax.broadcasted_iota(jnp.int32, sizes, len(shape) + axis)
+    row, label = jax.tree.map(partial(per_row, axis=axis), (operands.row, operands.label))
+    return Tile(operands.wide, row, column, False if label is None else column == label, math)
 
 
-def row_maximum(values: Array) -> Array:
-    return values.max(-1, initial=lowest(values.dtype))
+def per_row(values: Array, axis: int) -> Array:
+    """Broadcastable to a whole tile."""
+    return jnp.expand_dims(values, axis) if values.ndim else values
 
 
-def row_sum(values: Array) -> Array:
-    return values.sum(-1, dtype=values.dtype)
+def label_terms(fold: Fold, operands: Operands, axis: int) -> Sums:
+    """Evaluates `fold.at_label` on oriented operands; 0 where the label lies in another piece."""
+    if fold.at_label is None or operands.label is None:
+        return {}
+    inside = jnp.clip(operands.label, 0, operands.wide["logits"].shape[axis] - 1)
+    column = jnp.expand_dims(inside, axis)
+
+    def pick(values: Array) -> Array:
+        if values.shape[axis] == 1:
+            return values
+        return jnp.take_along_axis(values, column, axis, mode="promise_in_bounds")
+
+    tile = whole_tile(operands, Math(), axis)._replace(wide=jax.tree.map(pick, operands.wide))
+    terms = fold.at_label(tile._replace(column=column, is_label=True))
+    held = inside == operands.label
+    return {name: jnp.where(held, term.squeeze(axis), 0.0) for name, term in terms.items()}
 
 
 def without_mask(operands: Operands, wide: dict[str, Array]) -> Operands:
@@ -52,14 +74,19 @@ def logits_of(operands: Operands) -> dict[str, Array]:
 class XlaBackend:
     """Plain `jnp`, which XLA fuses well on accelerators."""
 
+    axis: int = -1  # negative: where the caller's arrays have their classes
+
     def fold(self, fold: Fold, operands: Operands) -> Summary:
-        tile = whole_tile(operands, Math())
-        shift = None if fold.peak is None else row_maximum(fold.peak(tile))
-        terms = fold.terms(tile, None if shift is None else shift[..., None])
-        return Summary(shift, {name: row_sum(term) for name, term in terms.items()})
+        tile, shift = whole_tile(oriented(operands, self.axis), Math(), self.axis), None
+        if fold.peak is not None:
+            peak = fold.peak(tile)
+            shift = peak.max(self.axis, initial=lowest(peak.dtype))
+        terms = fold.terms(tile, None if shift is None else per_row(shift, self.axis))
+        return Summary(shift, {name: x.sum(self.axis, x.dtype) for name, x in terms.items()})
 
     def write(self, write: Write, operands: Operands) -> Array:
-        return write.values(whole_tile(operands, Math())).astype(write.dtype)
+        values = write.values(whole_tile(oriented(operands, self.axis), Math(), self.axis))
+        return jnp.moveaxis(values.astype(write.dtype), self.axis, -1)
 
     def fold_and_write(
         self, fold: Fold, prepare: Prepare, write: Write, operands: Operands

@@ -31,10 +31,18 @@ from jaxloss_kernels.arithmetic.normalizer import (
     widened,
 )
 from jaxloss_kernels.arithmetic.objective import FoldClasses, Measured
-from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Sums, Tile
+from jaxloss_kernels.tiles import Fold, Math, Row, Shortcut, Summary, Sums, Tile
 
 # Keeps `depth` finite when classes are masked with the lowest finite number.
 DEPTH_UNIT = 2.0**24
+# A loss of 35. Far beyond it, a small weight divided by the sum would underflow.
+LARGEST_SHORTCUT_SUM = 2.0**50
+
+
+def _in_range(summary: Summary, row: Row) -> Array:
+    assert summary.shift is not None
+    sound = jnp.isfinite(summary.shift) & (summary.sums["rest"] < LARGEST_SHORTCUT_SUM)
+    return sound | (row["counted"] == 0)
 
 
 class Totals(NamedTuple):
@@ -59,7 +67,9 @@ class CrossEntropy:
         fold = Fold(self._terms, logits, self._rescale)
         if self.dense:
             return fold
-        return fold._replace(at_label=ranking.label_logit, label_may_shift=not self.entropy)
+        # The label's logit will do as the shift, unless the sum then leaves its range.
+        shortcut = None if self.entropy else Shortcut(self._terms, _in_range, "label_logit")
+        return fold._replace(at_label=ranking.label_logit, shortcut=shortcut)
 
     def _terms(self, tile: Tile, shift: Array) -> Sums:
         math, x, shift = tile.math, logits(tile), finite(shift)

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxloss_kernels.arithmetic.normalizer import (
     SERIES_RADIUS,
     exp_excess,
+    is_present,
     logits,
     normalizer_fold,
     settle,
@@ -16,7 +17,7 @@ from jaxloss_kernels.arithmetic.normalizer import (
     total_beyond_one,
     widened,
 )
-from jaxloss_kernels.tiles import Fold, Math, Prepare, Row, Summary, Sums, Tile, Write
+from jaxloss_kernels.tiles import Fold, Math, Prepare, Row, Shortcut, Summary, Sums, Tile, Write
 
 
 class RowPass(NamedTuple):
@@ -66,6 +67,13 @@ def backward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
         incoming = cotangent(tile, output)
         return {"pull": incoming if logarithmic else incoming * output}
 
+    def unguarded_terms(tile: Tile, _: None) -> Sums:
+        output = normalized(tile)
+        share = is_present(output, tile.math) if logarithmic else output
+        return {"pull": widened(tile, "cotangent") * share}
+
+    shortcut = Shortcut(unguarded_terms, lambda summary, _: jnp.isfinite(summary.sums["pull"]))
+
     def prepare(summary: Summary, row: Row, math: Math) -> Row:
         return {**row, **summary.sums}
 
@@ -78,4 +86,6 @@ def backward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
         near_one = (incoming - pull) - pull * (output + exp_excess(output))
         return jnp.where(output > -SERIES_RADIUS, near_one, incoming - pull * tile.math.exp(output))
 
-    return RowPass(Fold(terms), prepare, Write(gradient, dtype, replaces="cotangent"))
+    return RowPass(
+        Fold(terms, shortcut=shortcut), prepare, Write(gradient, dtype, replaces="cotangent")
+    )

@@ -9,10 +9,11 @@ spelled as arithmetic, and each reduction is given a private view of its inputs.
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxloss_kernels.cpu.math import exp_for_bfloat16, to_bfloat16, without_selects
@@ -29,9 +30,10 @@ from jaxloss_kernels.tiles import (
 )
 from jaxloss_kernels.xla import (
     XlaBackend,
+    label_terms,
     logits_of,
-    row_maximum,
-    row_sum,
+    oriented,
+    per_row,
     whole_tile,
     without_mask,
 )
@@ -42,73 +44,94 @@ FEWEST_ELEMENTS = 4096
 WIDEST_ROW, WINDOW = 32768, 2048
 # Column indices are compared in floating point.
 MOST_CLASSES = 2**24
-
-
-def _private_view(operands: Operands, shift: Array | None, owner: str) -> tuple[Tile, Any]:
-    """The tile and the shift, in a form that XLA does not recognise in any other owner's view."""
-    dtype = accumulator_type(operands.wide["logits"].dtype)
-    column = whole_tile(operands, Math()).column.astype(dtype)
-    # Equal barriers are merged, so each carries a zero that is paired with a number of its own.
-    marked_zero = jnp.array([0, zlib.crc32(owner.encode())], dtype)
-    operands, shift, column, marked_zero = lax.optimization_barrier(
-        (operands, shift, column, marked_zero)
-    )
-    tile = whole_tile(operands, without_selects(operands.label, marked_zero[0]))
-    return tile._replace(column=column), None if shift is None else shift[..., None]
-
-
-def _in_windows(values: Array, combine: Callable[..., Array], identity: float) -> Array:
-    """Reduces wide rows part of the way."""
-    width = values.shape[-1]
-    if width <= WIDEST_ROW:
-        return values
-    rows = values.ndim - 1
-    window, padding = (1,) * rows + (WINDOW,), [(0, 0)] * rows + [(0, -width % WINDOW)]
-    partial = lax.reduce_window(values, identity, combine, window, window, padding)
-    return lax.optimization_barrier(partial)
-
-
-def _masked_once(operands: Operands) -> Operands:
-    """A mask takes a select, so it is applied once for all reductions, in the stored type."""
-    present = presence(whole_tile(operands, Math()))
-    if present is None:
-        return operands
-    masked = {name: jnp.where(present, x, -jnp.inf) for name, x in logits_of(operands).items()}
-    return without_mask(operands, masked)
+# From this size on, a pass that a shortcut saves outweighs checking that it held.
+FEWEST_FOR_SHORTCUTS = 2**16
 
 
 @dataclass(frozen=True)
 class CpuBackend(XlaBackend):
     """Gives the same results as `XlaBackend`."""
 
+    whole_rows: bool = False  # whether the operands hold all classes, as shortcuts need
+
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         logits = operands.wide["logits"]
-        symbolic = jax.export.is_symbolic_dim(logits.size)
-        if symbolic or logits.size < FEWEST_ELEMENTS or logits.shape[-1] > MOST_CLASSES:
+        if _is_small(logits) or logits.shape[-1] > MOST_CLASSES:
             return super().fold(fold, operands)
-        operands = _masked_once(operands)
-        owner, shift = fold.terms.__qualname__, None
-        # Adding the view's zero keeps its mark from being dropped as unused.
-        if fold.peak is not None:
-            tile, _ = _private_view(operands, None, owner)
-            shift = row_maximum(
-                _in_windows(fold.peak(tile), lax.max, -jnp.inf)
-            ) + tile.math.constant(0)
-
-        def sums(index: int) -> Sums:
-            tile, seen = _private_view(operands, shift, f"{owner}:{index}")
-            terms = fold.terms(tile, seen)
-            return {
-                name: row_sum(_in_windows(term, lax.add, 0.0)) + tile.math.constant(0)
-                for name, term in terms.items()
-            }
-
-        first = sums(0)
-        return Summary(shift, {n: sums(i)[n] if i else first[n] for i, n in enumerate(first)})
+        operands = self._masked_once(oriented(operands, self.axis))
+        if fold.shortcut is None or not self.whole_rows or logits.size < FEWEST_FOR_SHORTCUTS:
+            return self._reduce(fold, operands)
+        terms, holds, stand_in = fold.shortcut
+        shift = None if stand_in is None else label_terms(fold, operands, self.axis)[stand_in]
+        attempt = self._reduce(Fold(terms), operands, shift)
+        # Under vmap a cond would run both branches, while this loop still runs only if needed.
+        return lax.while_loop(
+            lambda state: ~state[0],
+            lambda state: (state[0] | True, self._reduce(fold, operands)),
+            (holds(attempt, operands.row).all(), attempt),
+        )[1]
 
     def write(self, write: Write, operands: Operands) -> Array:
+        logits = operands.wide["logits"]
+        if _is_small(logits):
+            return super().write(write, operands)
         # Keeps per-row arithmetic from being redone for every element.
         operands = operands._replace(row=lax.optimization_barrier(operands.row))
-        if write.dtype != jnp.bfloat16 or operands.wide["logits"].dtype == jnp.float64:
+        if write.dtype != jnp.bfloat16 or logits.dtype == jnp.float64:
             return super().write(write, operands)
-        return to_bfloat16(write.values(whole_tile(operands, Math(exp=exp_for_bfloat16))))
+        tile = whole_tile(oriented(operands, self.axis), Math(exp=exp_for_bfloat16), self.axis)
+        return jnp.moveaxis(to_bfloat16(write.values(tile)), self.axis, -1)
+
+    def _masked_once(self, operands: Operands) -> Operands:
+        """A mask takes a select, so it is applied once for all reductions, in the stored type."""
+        present = presence(whole_tile(operands, Math(), self.axis))
+        if present is None:
+            return operands
+        masked = {name: jnp.where(present, x, -jnp.inf) for name, x in logits_of(operands).items()}
+        return without_mask(operands, masked)
+
+    def _reduce(self, fold: Fold, operands: Operands, shift: Array | None = None) -> Summary:
+        owner = fold.terms.__qualname__
+        # Adding a view's zero keeps its mark from being dropped as unused.
+        if fold.peak is not None:
+            tile, _ = self._private_view(operands, None, owner)
+            shift = self._over_classes(fold.peak(tile), lax.max, -jnp.inf) + tile.math.constant(0)
+
+        def terms(index: int) -> tuple[Sums, Array]:
+            tile, seen = self._private_view(operands, shift, f"{owner}:{index}")
+            return fold.terms(tile, seen), tile.math.constant(0)
+
+        first, sums = terms(0), {}
+        for index, name in enumerate(first[0]):
+            own, zero = terms(index) if index else first
+            sums[name] = self._over_classes(own[name], lax.add, 0.0) + zero
+        return Summary(shift, sums)
+
+    def _private_view(
+        self, operands: Operands, shift: Array | None, owner: str
+    ) -> tuple[Tile, Array | None]:
+        """The tile and the shift, in a form that XLA does not recognise in another owner's view."""
+        dtype = accumulator_type(operands.wide["logits"].dtype)
+        column = whole_tile(operands, Math(), self.axis).column.astype(dtype)
+        # Equal barriers are merged, so each carries a zero that is paired with a number of its own.
+        marked_zero = np.array([0, zlib.crc32(owner.encode())], dtype)
+        operands, shift, column, marked_zero = lax.optimization_barrier(
+            (operands, shift, column, marked_zero)
+        )
+        label, shift = jax.tree.map(partial(per_row, axis=self.axis), (operands.label, shift))
+        tile = whole_tile(operands, without_selects(label, marked_zero[0]), self.axis)
+        return tile._replace(column=column), shift
+
+    def _over_classes(self, values: Array, combine: Callable[..., Array], identity: float) -> Array:
+        axis, width = values.ndim + self.axis, values.shape[self.axis]
+        if width > WIDEST_ROW:
+            window = [WINDOW if index == axis else 1 for index in range(values.ndim)]
+            padding = [(0, -width % size) for size in window]
+            values = lax.reduce_window(values, identity, combine, window, window, padding)
+            values = lax.optimization_barrier(values)
+        return lax.reduce(values, np.array(identity, values.dtype), combine, (axis,))
+
+
+def _is_small(logits: Array) -> bool:
+    """A size that `jax.export` has left open counts as small."""
+    return jax.export.is_symbolic_dim(logits.size) or logits.size < FEWEST_ELEMENTS

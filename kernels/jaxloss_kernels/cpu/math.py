@@ -26,7 +26,7 @@ def without_selects(label: Array | None, zero: Array) -> Math:
 
     def off_label(tile: Tile, x: Array) -> Array:
         assert label is not None
-        return x * jnp.minimum(jnp.abs(tile.column - label.astype(x.dtype)[..., None]), one)
+        return x * jnp.minimum(jnp.abs(tile.column - label.astype(x.dtype)), one)
 
     def map_finite(function: Callable[[Array], Array], x: Array, slope: Any) -> Array:
         bounded = jnp.maximum(x, least)
