@@ -10,7 +10,6 @@ from helpers import assert_close, value_and_gradients
 import jaxloss
 
 NARROW_CASES = [case for case in CASES if case.logits.size < 1000]
-COPIES = 2048
 
 
 @pytest.mark.parametrize("case", INTEGER_CASES, ids=str)
@@ -32,12 +31,14 @@ def test_dense_targets(case, implementation):
 )
 def test_many_copies_of_the_rows_have_the_same_mean(case, route):
     """Large inputs take other paths than small ones."""
+    # The head's gradient is a float32 sum over the rows, whose error grows with their number.
+    copies = 2**11 if route.strategy else 2**15
     arguments, first = route.arguments(case.logits, case.labels, **case.options), route.inputs[0]
     for name in arguments.keys() & {first, "labels", "weights"}:
-        arguments[name] = np.concatenate([arguments[name]] * COPIES)
+        arguments[name] = np.concatenate([arguments[name]] * copies)
     function = getattr(jaxloss, route.name)
     loss, gradients, _ = value_and_gradients(function, route.inputs, arguments, np.float32(1))
-    gradients[first] = gradients[first][: len(case.logits)] * COPIES
+    gradients[first] = gradients[first][: len(case.logits)] * copies
     case.assert_right(loss, gradients)
 
 
