@@ -1,6 +1,7 @@
 """Times jaxloss beside its peers and the floor, and writes a table and a plot."""
 
 import argparse
+import logging
 import os
 import re
 from importlib.metadata import PackageNotFoundError, version
@@ -11,7 +12,7 @@ import jax
 from benchmarks import cases, report
 from benchmarks.race import race
 
-SUITES = ("targets", "sweep", "drawn")
+SUITES = ("targets", "sweep", "scaling", "drawn")
 
 
 def setting() -> str:
@@ -36,10 +37,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 2)  # for the sharded cases
+    logging.getLogger("absl").setLevel(logging.ERROR)  # tokamax warns at every new shape
 
     suites = {
         "targets": cases.targets(),
         "sweep": cases.sweep(),
+        "scaling": cases.scaling(),
         "drawn": cases.drawn(arguments.seed, arguments.draws),
     }
     chosen = [c for s in arguments.suite for c in suites[s] if re.search(arguments.match, str(c))]

@@ -48,6 +48,8 @@ def with_gradients(function: Function, trained: int) -> Function:
 
 def cotangent_of(workload: Workload) -> Array:
     result = first(jax.eval_shape(workload.contenders["jaxloss"], *workload.arrays))
+    if not result.ndim:
+        return jnp.ones((), result.dtype)
     return jax.random.normal(jax.random.key(1), result.shape, result.dtype)
 
 
@@ -105,8 +107,7 @@ def floor(case: Case, workload: Workload) -> Ready:
         )
     # The matmuls alone, at the rate of one whose operands stay in the cache.
     rows, _, classes = case.shape
-    if case.workload == "half_ignored":
-        rows //= 2
+    rows = round(rows * (1 - case.ignored))
     matmuls = 1 + case.has_gradient * workload.trained + (case.workload == "head_distillation")
     left, right = workload.arrays[0][:1024], workload.arrays[1][:, :1024]
     repeats = max(round(matmuls * rows * classes / (len(left) * right.shape[1])), 1)

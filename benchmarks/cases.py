@@ -17,7 +17,7 @@ ROW_WORKLOADS = (
     "nll_loss",
     "distillation",
 )
-HEAD_WORKLOADS = ("head", "half_ignored", "frozen_head", "log_probs", "head_distillation")
+HEAD_WORKLOADS = ("head", "frozen_head", "log_probs", "head_distillation")
 
 
 class Case(NamedTuple):
@@ -25,6 +25,7 @@ class Case(NamedTuple):
     shape: tuple[int, ...]  # rows x classes, rows x classes x rows, or rows x hidden x classes
     dtype: str
     mode: str = "grad"  # or "value", "eager", "eager_grad", "vmap", "sharded"
+    ignored: float = 0.0  # the share of a head's rows, drawn at random
     speedup: float | None = None  # the target, over optax
     memory_share: float | None = None  # the target, of optax's temporary memory; it is not run
 
@@ -37,7 +38,8 @@ class Case(NamedTuple):
         return self.mode not in ("value", "eager")
 
     def __str__(self) -> str:
-        return f"{self.workload} {'x'.join(map(str, self.shape))} {self.dtype} {self.mode}"
+        name = f"{self.workload} {'x'.join(map(str, self.shape))} {self.dtype} {self.mode}"
+        return f"{name}, {self.ignored:.0%} ignored" if self.ignored else name
 
 
 def targets() -> Iterator[Case]:
@@ -51,8 +53,8 @@ def targets() -> Iterator[Case]:
     yield Case("head", (2048, 768, 50257), BF16, speedup=2.25)
     yield Case("head", (2048, 768, 50257), F32, speedup=1)
     yield Case("head", (4096, 128, 32000), BF16, speedup=2.5)
-    yield Case("half_ignored", (4096, 768, 50257), F32, speedup=2)
-    yield Case("half_ignored", (4096, 768, 50257), BF16, speedup=3)
+    yield Case("head", (4096, 768, 50257), F32, ignored=0.5, speedup=2)
+    yield Case("head", (4096, 768, 50257), BF16, ignored=0.5, speedup=3)
     yield Case("head_distillation", (1024, 768, 50257), BF16, speedup=1)
     large = (16384, 768, 50257)
     yield Case("head", large, BF16, memory_share=1 / 10)
@@ -80,6 +82,15 @@ def sweep() -> Iterator[Case]:
             yield Case(workload, (8, 10), F32, mode)
         yield Case("cross_entropy", (512, 32000), F32, mode)
         yield Case("head", (8, 16, 10), F32, mode)
+
+
+def scaling() -> Iterator[Case]:
+    """Ten times the rows, and ever more of them ignored."""
+    for rows in 1024, 10240:
+        yield Case("cross_entropy", (rows, 8000), BF16)
+        yield Case("head", (rows, 256, 8000), BF16)
+    for share in 0.25, 0.5, 0.75, 0.9:
+        yield Case("head", (10240, 256, 8000), BF16, ignored=share)
 
 
 def drawn(seed: int, count: int) -> Iterator[Case]:

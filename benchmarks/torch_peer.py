@@ -44,7 +44,6 @@ FUNCTIONS: dict[str, Function] = {
     "nll_loss": lambda x, y: functional.nll_loss(x, y),
     "distillation": _kl,
     "head": _head,
-    "half_ignored": _head,
     "frozen_head": _head,
     "log_probs": lambda h, w, y: -functional.cross_entropy(h @ w, y, reduction="none"),
     "head_distillation": lambda h, w, g, v: _kl(h @ w, g @ v),

@@ -100,9 +100,8 @@ def _unfused(case: Case, project: Function) -> Function:
 
     return {
         "log_probs": log_probs,
-        "half_ignored": masked_mean,
         "head_distillation": lambda *x: _kl(project(*x[:2]), project(*x[2:])),
-    }.get(case.workload, lambda *x: -log_probs(*x).mean())
+    }.get(case.workload, masked_mean if case.ignored else lambda *x: -log_probs(*x).mean())
 
 
 def _tokamax(case: Case, implementation: str, hidden: Array, head: Array, labels: Array) -> Array:
@@ -111,7 +110,7 @@ def _tokamax(case: Case, implementation: str, hidden: Array, head: Array, labels
     loss = partial(tokamax.linear_softmax_cross_entropy_loss, implementation=implementation)
     if case.workload == "log_probs":
         return -loss(hidden, labels, head, reduction="none")
-    if case.workload == "half_ignored":
+    if case.ignored:
         counted = labels >= 0
         return (
             loss(hidden, labels * counted, head, reduction="none") * counted
@@ -128,8 +127,8 @@ def _head_workload(case: Case, keys: Array) -> Workload:
         return states, jax.random.normal(head, (size, classes), case.dtype) * size**-0.5
 
     labels = jax.random.randint(keys[2], (rows,), 0, classes)
-    if case.workload == "half_ignored":
-        labels = jnp.where(jax.random.bernoulli(keys[1], 0.5, (rows,)), -100, labels)
+    if case.ignored:
+        labels = jnp.where(jax.random.bernoulli(keys[1], case.ignored, (rows,)), -100, labels)
     ours = {
         "head_memory_strategy": partial(jaxloss.linear_cross_entropy, strategy="memory"),
         "log_probs": jaxloss.linear_log_probs,

@@ -84,14 +84,23 @@ def test_a_frozen_head_needs_no_buffer_of_its_size(reduction):
     assert training_bytes(loss, hidden, head, shaped((512,), np.int32), wrt=0) < head.size
 
 
-def test_microbatches_in_one_gradient_do_not_each_hold_a_head_gradient():
-    def loss(hidden, head, labels):
-        def microbatch(batch):
-            return jaxloss.linear_cross_entropy(batch[0], head, batch[1])
+def test_the_documented_ways_to_microbatch_hold_few_head_gradients():
+    def batches(hidden, labels):
+        return hidden.reshape(16, -1, FEATURES), labels.reshape(16, -1)
 
-        return jax.lax.map(microbatch, (hidden.reshape(16, -1, FEATURES), labels.reshape(16, -1)))
+    def gradient_outside(hidden, head, labels):
+        loss = partial(jaxloss.linear_cross_entropy, strategy="memory")
+        return jax.lax.map(lambda batch: loss(batch[0], head, batch[1]), batches(hidden, labels))
 
-    assert training_bytes(loss, HIDDEN, HEAD, LABELS) < 6 * FLOAT32_HEAD_BYTES
+    def gradient_inside(hidden, head, labels):
+        def step(total, batch):
+            gradients = jax.grad(jaxloss.linear_cross_entropy, (0, 1))(batch[0], head, batch[1])
+            return total + gradients[1], gradients[0]
+
+        return jax.lax.scan(step, jnp.zeros_like(head, np.float32), batches(hidden, labels))
+
+    assert training_bytes(gradient_outside, HIDDEN, HEAD, LABELS) < 3 * FLOAT32_HEAD_BYTES
+    assert temporary_bytes(gradient_inside, HIDDEN, HEAD, LABELS) < 3 * FLOAT32_HEAD_BYTES
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
