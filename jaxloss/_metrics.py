@@ -14,7 +14,7 @@ from jaxloss import _arguments as check
 from jaxloss._arguments import Inputs
 from jaxloss._distribute import distribute
 from jaxloss._labels import narrowed
-from jaxloss._layout import MeshLayout
+from jaxloss._layout import MeshLayout, checked_layout
 from jaxloss._shards import Shards
 from jaxloss._stats import RowStats
 from jaxloss._wide_sums import add_counts, add_sums, count_value, group_totals, sum_value, widen
@@ -95,6 +95,7 @@ class Metrics:
             if ids.dtype.kind not in "biu":
                 raise TypeError(f"groups must be integers, got {ids.dtype}")
             inputs["groups"] = narrowed(ids.astype("int32") if ids.dtype == bool else ids)
+        layout = layout and checked_layout(layout)
         return cls(**_score(_positive("top_k", top_k), num_groups, layout, inputs))
 
     def merge(self, other: Self) -> Self:

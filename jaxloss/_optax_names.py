@@ -1,5 +1,6 @@
 """Drop-in replacements for optax's softmax losses."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxloss._arguments import Checked
 from jaxloss._axes import row_shape
 from jaxloss._call import Call, run
 from jaxloss._cross_entropy import cross_entropy
+from jaxloss._layout import MeshLayout
 from jaxloss_kernels.arithmetic.cross_entropy import CrossEntropy
 
 
@@ -29,6 +31,12 @@ def softmax_cross_entropy(
     >>> jaxloss.softmax_cross_entropy(jnp.zeros((1, 2)), jnp.array([[0, 1]]))
     Array([0.6931472], dtype=float32)
     """
+    return _dense(logits, labels, axis, where)
+
+
+def _dense(
+    logits: Any, labels: Any, axis: Any = -1, where: Any = None, layout: MeshLayout | None = None
+) -> Array:
     logits, targets = check.floating("logits", logits), check.array("labels", labels)
     check.shaped("labels", targets, logits.shape, "one target per logit")
     targets = targets.astype("float32") if targets.dtype.kind in "biu" else targets
@@ -36,7 +44,8 @@ def softmax_cross_entropy(
     inputs = {"logits": logits, "targets": check.floating("labels", targets)}
     if (mask := _mask(where, logits.shape, axes)) is not None:
         inputs |= {"where": mask, "targets": jnp.where(mask, targets, 0)}
-    return run(Call(CrossEntropy(dense=True, signed=True), "none", None, "auto", axes=axes), inputs)
+    objective = CrossEntropy(dense=True, signed=True)
+    return run(Call(objective, "none", layout, "auto", axes=axes), inputs)
 
 
 def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
@@ -58,6 +67,12 @@ def softmax_cross_entropy_with_integer_labels(
     >>> jaxloss.softmax_cross_entropy_with_integer_labels(jnp.zeros((1, 2)), jnp.array([1]))
     Array([0.6931472], dtype=float32)
     """
+    return _integer(logits, labels, axis, where)
+
+
+def _integer(
+    logits: Any, labels: Any, axis: Any = -1, where: Any = None, layout: MeshLayout | None = None
+) -> Array:
     logits, ids = check.floating("logits", logits), check.array("labels", labels)
     if ids.dtype.kind not in "iu":
         raise TypeError(f"labels must be integer class ids, got {ids.dtype}")
@@ -68,8 +83,23 @@ def softmax_cross_entropy_with_integer_labels(
         rows = row_shape(logits.shape, axes)
         weights = _library(mask).broadcast_to(mask.any(axes), rows)
     return cross_entropy(
-        logits, ids, axis=axes, where=mask, weights=weights, ignore_index=None, reduction="none"
+        logits,
+        ids,
+        axis=axes,
+        where=mask,
+        weights=weights,
+        ignore_index=None,
+        reduction="none",
+        layout=layout,
     )
+
+
+WITH_LAYOUT: dict[Callable[..., Any], Callable[..., Any]] = {
+    softmax_cross_entropy: _dense,
+    safe_softmax_cross_entropy: _dense,
+    softmax_cross_entropy_with_integer_labels: _integer,
+}
+"""For `parallelize`, since optax's signatures have no `layout`."""
 
 
 def _library(array: Checked) -> Any:

@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from jaxloss._layout import MeshLayout, PlacedLayout, checked_layout
 from jaxloss._layout_split import Split, check_names
+from jaxloss._optax_names import WITH_LAYOUT
 
 Result = TypeVar("Result")
 
@@ -37,11 +38,13 @@ def parallelize(
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r}")
     check_names(Split.of(checked_layout(layout)), mesh)
     placed = PlacedLayout(layout.batch, layout.classes, mesh=mesh)
+    # By identity, since the caller's function need not be hashable.
+    with_layout = next((new for old, new in WITH_LAYOUT.items() if old is function), function)
 
     @functools.wraps(function)
     def parallel(*arguments: Any, **options: Any) -> Result:
         if "layout" in options:
             raise TypeError(f"layout was already given to parallelize, as {layout}")
-        return function(*arguments, **options, layout=placed)
+        return with_layout(*arguments, **options, layout=placed)
 
     return parallel

@@ -14,7 +14,7 @@ from jaxloss._arguments import Inputs
 from jaxloss._axes import classes_back, classes_last, original_axis
 from jaxloss._backends import IMPLEMENTATIONS, Dispatch, Implementation
 from jaxloss._distribute import distribute
-from jaxloss._layout import MeshLayout
+from jaxloss._layout import MeshLayout, checked_layout
 from jaxloss._linear_map import linear_map, zero_tangents
 from jaxloss._shards import Shards
 from jaxloss_kernels.arithmetic import softmax as passes
@@ -73,6 +73,7 @@ def _checked(
     x = check.floating("x", x.astype("float32") if x.dtype.kind in "biu" else x)
     inputs = {"logits": x, **check.class_mask(where, x.shape, any_rank=True)}
     check.choice("implementation", implementation, IMPLEMENTATIONS)
+    layout = layout and checked_layout(layout)
     return _run(logarithmic, check.class_axes(axis, "x", x.shape), layout, implementation, inputs)
 
 
