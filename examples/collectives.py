@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 
 _KINDS = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute|collective-broadcast"
-_COLLECTIVE = re.compile(rf"= (.*?) ({_KINDS})(?:-start)?\(")
+# The start of an asynchronous collective lists its operands too, so its end is read instead.
+_COLLECTIVE = re.compile(rf"= (.*?) ({_KINDS})(?:-done)?\(")
 _ARRAY = re.compile(r"([a-z]+)(\d*)\[([\d,]*)\]")
 _CALLED = re.compile(r"(?:body|condition|calls|to_apply|\w+_computations?)=(\{.*?\}|[%\w.-]+)")
 
