@@ -30,8 +30,8 @@ def plans(monkeypatch):
     return chosen
 
 
-def compare(probe, operands=None):
-    operands = operands or probe.operands()
+def compare(probe):
+    operands = probe.operands()
     # Eagerly, because an error in a compiled callback would resurface in later tests.
     assert_same(probe.run(TpuBackend(interpret=True), operands), plainly(probe)(operands))
 
@@ -68,7 +68,10 @@ def test_nan_and_absent_tiles_stay_in_their_rows(plans):
     operands = probe.operands()
     operands.wide["logits"][0, :2500] = -np.inf
     operands.wide["logits"][1, -1] = np.nan
-    compare(probe, operands)
+    # Not the shift: whether XLA's maximum keeps a NaN varies with the version and the shape.
+    totals = probe.run(TpuBackend(interpret=True), operands).sums["total"]
+    np.testing.assert_array_equal(np.isnan(totals), [False, True, False])
+    assert_close(totals, plainly(probe)(operands).sums["total"])
 
 
 def test_under_vmap_on_only_some_devices_of_a_shard_map():

@@ -167,8 +167,8 @@ def test_a_bad_plan_is_caught(monkeypatch, block, error, message):
 
 
 def test_float16_logits_are_refused_for_a_tpu():
-    with CHIPS["v6e"].targeted(), pytest.raises(ValueError, match="cannot load float16"):
-        lowered_kernels(softmax, logits(1000, jnp.float16))
+    with CHIPS["v6e"].targeted():
+        assert "cannot load float16" in refusal(logits(1000, jnp.float16))
 
 
 def test_other_refusals():

@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 import jax
+from jax._src.lib import tpu
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
@@ -79,6 +80,7 @@ def _value_bytes(function):
 def _kernel(call):
     config = json.loads(call.attributes["backend_config"].value)
     with mlir.make_ir_context() as context:
+        tpu.register_dialect(context)
         context.allow_unregistered_dialects = True
         module = ir.Module.parse(base64.b64decode(config["custom_call_config"]["body"]))
         main = module.body.operations[0]

@@ -56,7 +56,7 @@ def survey(job: Job, operands: Operands) -> tuple[Summary | None, int]:
 
     summary, operations = trace(functools.partial(summarise, job.fold)) if job.fold else (None, 0)
     if prepare := job.prepare:
-        row = jax.eval_shape(lambda *args: prepare(*args, Math()), summary, row)
+        row = jax.eval_shape(lambda summary, row: prepare(summary, row, Math()), summary, row)
     if job.write is not None:
         operations = max(operations, trace(job.write.values)[1])
     shape = (len(operands.wide["logits"]), 1)

@@ -42,7 +42,8 @@ class BlockKernel:
         first_column = pl.program_id(1) * plan.block[1] if plan.grid[1] > 1 else 0
 
         def run_strip(rows: Any, _: Any, __: None) -> None:
-            strip = Strip(wide, rows, *unpack(per_row[rows], self.operand_types[1:]), first_column)
+            row, label = unpack(per_row[rows], self.operand_types[1:])
+            strip = Strip(wide, rows, row, label, first_column)
             if job.fold is not None:
                 summary = self._fold(job.fold, strip, outputs["summary"])
                 if job.prepare is not None:

@@ -125,7 +125,8 @@ def _call(
     specs = {"result": _wide_spec, "summary": _packed_spec}
     varying = jax.typeof(per_row).manual_axis_type
     # Pallas numbers the leaves, and a dictionary's are in the order of its keys.
-    aliases = {sorted(wide).index(job.write.replaces): 0} if in_place and job.write else {}
+    replaces = job.write.replaces if in_place and job.write else None
+    aliases = {sorted(wide).index(replaces): 0} if replaces else {}
     parameters = pltpu.CompilerParams(
         # A row's summary passes from block to block, so one core must take them in order.
         dimension_semantics=("parallel", "arbitrary" if job.fold else "parallel"),
