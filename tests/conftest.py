@@ -4,7 +4,11 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from jaxloss_kernels.head import plan
+
 jax.config.update("jax_num_cpu_devices", 8)
+# Heads small enough to test quickly would otherwise fit one tile.
+plan.CPU_CACHED_LOGITS = 0
 
 # Every example compiles a program, so there is no deadline, and shrinking would take minutes.
 settings.register_profile(

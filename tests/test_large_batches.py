@@ -1,5 +1,6 @@
 """Hard rows among ordinary ones, in batches large enough for a back end to try shortcuts."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -72,3 +73,15 @@ def test_softmax(name, dtype, axis):
     for logits in batches(dtype):
         # A probability that has rounded to 1 has a gradient that is only right in absolute terms.
         check_rows(name, "x", axis, 0.01 if name == "softmax" else None, x=logits)
+
+
+@each_axis
+@each_type
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_nan_cotangent_on_an_absent_class_is_ignored(name, dtype, axis):
+    x, cotangent = (normal(seed, (ROWS, CLASSES), dtype) for seed in (0, 1))
+    x[3, OTHER], cotangent[3, OTHER] = -np.inf, 0
+    expected = expect(name, x=x)[1](cotangent)["x"]
+    cotangent[3, OTHER] = np.nan
+    _, pull = jax.vjp(lambda x: getattr(jaxloss, name)(x, axis), jnp.moveaxis(x, -1, axis))
+    assert_close(jnp.moveaxis(pull(jnp.moveaxis(cotangent, -1, axis))[0], axis, -1), expected)

@@ -109,6 +109,9 @@ class Write(NamedTuple):
     values: Callable[[Tile], Array]
     dtype: DTypeLike
     replaces: str | None = None  # a wide operand whose buffer the result may take over
+    # `values` with no select, where there is such a form. After the fold's shortcut, if it has one,
+    # it may be wrong in a row, which is then NaN or infinite throughout.
+    unguarded: Callable[[Tile], Array] | None = None
 
 
 Prepare = Callable[[Summary, Row, Math], Row]

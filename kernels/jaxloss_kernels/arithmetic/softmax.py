@@ -12,7 +12,6 @@ from jaxloss_kernels.arithmetic.normalizer import (
     is_present,
     logits,
     normalizer_fold,
-    settle,
     shift_of,
     total_beyond_one,
     widened,
@@ -32,7 +31,8 @@ def normalizer(summary: Summary, row: Row, math: Math) -> Row:
     """What `normalized` needs to know of a row."""
     if "ties" in summary.sums:
         return {"shift": shift_of(summary), "log_total": math.log1p(total_beyond_one(summary))}
-    return {"shift": shift_of(summary), "share": 1 / settle(summary.sums["rest"], summary, 1.0)}
+    # The sum is at least 1, which absorbs the addend, unless the row has no class.
+    return {"shift": shift_of(summary), "share": 1 / (summary.sums["rest"] + 1e-30)}
 
 
 def normalized(tile: Tile) -> Array:
@@ -51,7 +51,8 @@ def normalized(tile: Tile) -> Array:
 def forward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
     """Reads `logits` and `where`."""
     fold = normalizer_fold("maximum" if logarithmic else None)
-    return RowPass(fold, normalizer, Write(normalized, dtype, replaces="logits"))
+    write = Write(normalized, dtype, "logits", None if logarithmic else normalized)
+    return RowPass(fold, normalizer, write)
 
 
 def backward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
@@ -86,6 +87,8 @@ def backward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
         near_one = (incoming - pull) - pull * (output + exp_excess(output))
         return jnp.where(output > -SERIES_RADIUS, near_one, incoming - pull * tile.math.exp(output))
 
-    return RowPass(
-        Fold(terms, shortcut=shortcut), prepare, Write(gradient, dtype, replaces="cotangent")
-    )
+    def unguarded_gradient(tile: Tile) -> Array:
+        return normalized(tile) * (widened(tile, "cotangent") - tile.row["pull"])
+
+    write = Write(gradient, dtype, "cotangent", None if logarithmic else unguarded_gradient)
+    return RowPass(Fold(terms, shortcut=shortcut), prepare, write)

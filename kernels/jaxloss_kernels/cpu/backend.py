@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from jaxloss_kernels.tiles import (
     Fold,
     Math,
     Operands,
+    Prepare,
     Summary,
     Sums,
     Tile,
@@ -37,6 +39,8 @@ from jaxloss_kernels.xla import (
     whole_tile,
     without_mask,
 )
+
+Result = TypeVar("Result")
 
 # Below this many elements XLA does not use those passes, and selects are cheaper.
 FEWEST_ELEMENTS = 4096
@@ -64,12 +68,8 @@ class CpuBackend(XlaBackend):
         terms, holds, stand_in = fold.shortcut
         shift = None if stand_in is None else label_terms(fold, operands, self.axis)[stand_in]
         attempt = self._reduce(Fold(terms), operands, shift)
-        # Under vmap a cond would run both branches, while this loop still runs only if needed.
-        return lax.while_loop(
-            lambda state: ~state[0],
-            lambda state: (state[0] | True, self._reduce(fold, operands)),
-            (holds(attempt, operands.row).all(), attempt),
-        )[1]
+        held = holds(attempt, operands.row).all()
+        return _unless(held, attempt, lambda: self._reduce(fold, operands))
 
     def write(self, write: Write, operands: Operands) -> Array:
         logits = operands.wide["logits"]
@@ -81,6 +81,33 @@ class CpuBackend(XlaBackend):
             return super().write(write, operands)
         tile = whole_tile(oriented(operands, self.axis), Math(exp=exp_for_bfloat16), self.axis)
         return jnp.moveaxis(to_bfloat16(write.values(tile)), self.axis, -1)
+
+    def fold_and_write(
+        self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
+    ) -> tuple[Summary, Array]:
+        """With no select and no barrier, XLA chains the passes while a row is in the cache."""
+        logits = operands.wide["logits"]
+        # A 16-bit softmax keeps its summary, and a chain can have only one result.
+        fits = not _is_small(logits) and logits.shape[-1] <= WIDEST_ROW and logits.itemsize > 2
+        if write.unguarded is None or not fits:
+            return super().fold_and_write(fold, prepare, write, operands)
+        # The loop below must take and give arrays as the caller holds them, or XLA transposes them.
+        wide = oriented(operands, self.axis).wide
+
+        def chain(fold: Fold, write: Write) -> tuple[Summary, Array]:
+            last = jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, -1), wide)
+            plain = XlaBackend(self.axis)
+            summary, result = plain.fold_and_write(
+                fold, prepare, write, operands._replace(wide=last)
+            )
+            return summary, jnp.moveaxis(result, -1, self.axis)
+
+        quick = fold if fold.shortcut is None else Fold(fold.shortcut.terms)
+        summary, result = chain(quick, write._replace(values=write.unguarded))
+        if fold.shortcut is not None:
+            held = jnp.isfinite(lax.index_in_dim(result, 0, self.axis)).all()
+            result = _unless(held, result, lambda: chain(fold, write)[1])
+        return summary, jnp.moveaxis(result, self.axis, -1)
 
     def _masked_once(self, operands: Operands) -> Operands:
         """A mask takes a select, so it is applied once for all reductions, in the stored type."""
@@ -130,6 +157,11 @@ class CpuBackend(XlaBackend):
             values = lax.reduce_window(values, identity, combine, window, window, padding)
             values = lax.optimization_barrier(values)
         return lax.reduce(values, np.array(identity, values.dtype), combine, (axis,))
+
+
+def _unless(held: Array, attempt: Result, redo: Callable[[], Result]) -> Result:
+    """Under vmap a cond would run both branches, while this loop still runs only if needed."""
+    return lax.while_loop(lambda s: ~s[0], lambda s: (s[0] | True, redo()), (held, attempt))[1]
 
 
 def _is_small(logits: Array) -> bool:

@@ -6,9 +6,10 @@ from jaxloss_kernels.sizes import even_parts
 
 # A float32 tile of this size stays in a CPU's last-level cache between the passes over it.
 CPU_ROWS, CPU_CLASSES = 1024, 2048
-# With a hidden state smaller than this, in bytes, a CPU makes logits again sooner than it stores
-# and fetches them, unless they stay in the cache.
-CPU_THIN_HEAD, CPU_CACHED_LOGITS = 512, 2**22
+# A chunk with no more logits than this stays there whole, and needs no tiles.
+CPU_CACHED_LOGITS = 2**22
+# With a hidden state of fewer bytes, making logits again is quicker than storing them.
+CPU_THIN_HEAD = 512
 # An accelerator's matmuls reach their peak rate at about this many rows.
 ACCELERATOR_ROWS = 4096
 ACCELERATOR_LOGITS = 2**29  # held at once, unless memory is to be saved
@@ -35,8 +36,9 @@ def plan_tiles(
             # The kept float32 logits then take less room than the head.
             chunk = min(chunk, max(state_bytes // 8, SMALLEST_FROZEN_CHUNK))
         chunk = even_parts(rows, chunk, 16)
-        worth_keeping = state_bytes >= CPU_THIN_HEAD or chunk * classes <= CPU_CACHED_LOGITS
-        keep &= strategy == "speed" or frozen or worth_keeping
+        if keep and chunk * classes <= CPU_CACHED_LOGITS:
+            return Plan(chunk, classes, keep)
+        keep &= strategy == "speed" or frozen or state_bytes >= CPU_THIN_HEAD
         return Plan(chunk, even_parts(classes, CPU_CLASSES, 16), keep)
     if keep:
         chunk, tile = min(ACCELERATOR_ROWS, max(ACCELERATOR_LOGITS // classes, 128)), classes
