@@ -52,7 +52,7 @@ def classes_back(x: Array, like: Array, axes: tuple[int, ...]) -> Array:
 
 def _spec(x: Array) -> tuple[Any, ...]:
     """The Explicit mesh axes that split each axis."""
-    return (*jax.typeof(x).sharding.spec, *(None,) * x.ndim)[: x.ndim]
+    return (*jax.typeof(x).sharding.spec.partitions, *(None,) * x.ndim)[: x.ndim]
 
 
 def _with_classes(x: Array, count: int, sizes: list[int], spec: list[Any]) -> Array:

@@ -97,7 +97,7 @@ def check_rank(split: Split, sizes: dict[int, int]) -> None:
 def _typed_axes(inputs: Inputs, roles: dict[str, Roles]) -> Iterator[tuple[str, int, AxisNames]]:
     """Each input's name, with each of its roles and the Explicit mesh axes that split it."""
     for name, x in inputs.items():
-        for role, entry in zip(roles[name], jax.typeof(x).sharding.spec, strict=False):
+        for role, entry in zip(roles[name], jax.typeof(x).sharding.spec.partitions, strict=False):
             if role is not None:
                 yield name, role, axis_names(entry)
 

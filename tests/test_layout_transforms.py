@@ -204,3 +204,11 @@ def test_class_axes_that_are_not_last_keep_their_split(axis, spec):
         result = jaxloss.softmax(split, axis)
     assert jax.typeof(result) == jax.typeof(split)
     assert_close(result, jax.nn.softmax(x, axis))
+
+
+def test_a_head_marked_as_reduced_gets_an_unreduced_gradient(on_one_device):
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        arrays = jax.device_put(ARRAYS, (P(None, "model", reduced={"data"}), *SPECS[1:]))
+        gradient = jax.jit(jax.grad(head_loss))(*arrays)
+        assert jax.typeof(gradient).sharding.spec.unreduced == {"data"}
+        assert_close(jax.reshard(gradient, P()), on_one_device[1])
