@@ -129,7 +129,7 @@ def _map(
     )
 
 
-def _result_roles(sizes: dict[int, int]) -> dict[int, Roles]:
+def _result_roles(sizes: dict[int, int]) -> dict[int, tuple[int, ...]]:
     """By rank. A result of any other rank is a total, which every device holds."""
     rows = tuple(range(len(sizes) - 1))
     kinds = [(), rows, (*rows, CLASSES)] if CLASSES in sizes else [()]
