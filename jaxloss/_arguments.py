@@ -130,7 +130,7 @@ def options(**given: Any) -> Inputs:
         scalar = real(name, value, (), "one number")
         if on_host(scalar) and not is_valid(scalar):
             raise ValueError(f"{name} must be {valid}, got {value}")
-        checked[name] = float(scalar) if on_host(scalar) else scalar
+        checked[name] = np.float64(scalar) if on_host(scalar) else scalar
     return checked
 
 

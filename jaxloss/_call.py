@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._arguments import OPTIONS, Inputs, choice, is_floating
-from jaxloss._axes import WIDE, classes_last, original_axis
+from jaxloss._axes import WIDE, classes_last, original_axis, with_stored_logits
 from jaxloss._backends import IMPLEMENTATIONS, Dispatch, Implementation
 from jaxloss._distribute import distribute
 from jaxloss._layout import MeshLayout
@@ -67,7 +67,7 @@ def run(call: Call, inputs: Inputs) -> Any:
     """The loss, with the entropy or the `RowStats` beside it if the objective has them."""
     transposed = call.head.transposed if call.head else frozenset()
     with jax.named_scope("jaxloss"):
-        inputs = classes_last(inputs, call.axes)
+        inputs = classes_last(with_stored_logits(inputs), call.axes)
         return distribute(partial(_on_device, call), inputs, call.layout, transposed)
 
 

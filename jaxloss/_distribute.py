@@ -83,7 +83,7 @@ def distribute(
         whole = _result_roles(sizes).get(result.ndim, ())
         even = tuple(None if role in extra else role for role in whole)
         result = _resharded(result, mesh, split, even)
-        return result if even == whole else result[tuple(slice(sizes[role]) for role in whole)]
+        return result if even == whole else result[tuple(slice(sizes[each]) for each in whole)]
 
     inputs = padded(inputs, roles, extra)
     results = _map(local, shards, inputs, roles_of(inputs, transposed), mesh, taken, split)

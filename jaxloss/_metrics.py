@@ -174,7 +174,7 @@ def _score(
             jnp.exp(rows["log_prob"]),
         )
         terms = {
-            name: jnp.where(scored, weight * value, 0).astype(jnp.float32)
+            name: jnp.where(scored, weight * jnp.float32(value), 0)
             for name, value in zip(_SUMS, values, strict=True)
         }
         terms["count"] = scored.astype(jnp.uint32)

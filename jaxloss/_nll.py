@@ -72,7 +72,7 @@ def _on_device(reduction: str, shards: Shards, inputs: Inputs) -> Array:
         targets = inputs["targets"].astype(dtype)
         # Neither 0 * -inf nor a dropped row's NaN may reach the sum or its gradients.
         targets = jnp.where((weights.weight == 0)[..., None] & ~jnp.isfinite(targets), 0, targets)
-        scores = jnp.where((targets == 0) & (log_probs == -jnp.inf), 0, log_probs)
+        scores = jnp.where((targets == 0) & (log_probs == -jnp.inf), 0, log_probs.astype(dtype))
         parts = jnp.stack([x.sum(-1) for x in (targets * scores, targets, jnp.minimum(targets, 0))])
         likelihood, mass, negative = shards.sum_over_classes(parts)
         weights, dropped = with_targets(weights, mass, negative)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxloss import _arguments as check
 from jaxloss._arguments import Inputs
-from jaxloss._axes import classes_back, classes_last, original_axis
+from jaxloss._axes import classes_back, classes_last, original_axis, with_stored_logits
 from jaxloss._backends import IMPLEMENTATIONS, Dispatch, Implementation
 from jaxloss._distribute import distribute
 from jaxloss._layout import MeshLayout, checked_layout
@@ -100,7 +100,7 @@ def _run(
         return _normalize(how, shards.spread(wide, {})[0])[0]
 
     with jax.named_scope(kind):
-        result = distribute(on_device, classes_last(inputs, axes), layout)
+        result = distribute(on_device, classes_last(with_stored_logits(inputs), axes), layout)
         return classes_back(result, inputs["logits"], axes)
 
 
@@ -129,7 +129,7 @@ def _normalize_jvp(how: _Normalize, primals: Any, tangents: Any) -> Any:
             output, _ = _normalize(how, kept[0] | {"logits": output.astype(jnp.float32)})
         absent = output == (-jnp.inf if how.logarithmic else 0)
         probability = jnp.exp(output) if how.logarithmic else output
-        moving = jnp.where(absent, 0, tangent)
+        moving = jnp.where(absent, 0, tangent.astype(output.dtype))
         mean = how.dispatch.shards.sum_over_classes((probability * moving).sum(-1, keepdims=True))
         slope = jnp.where(absent, 0, 1) if how.logarithmic else probability
         return (slope * (moving - mean)).astype(tangent.dtype)

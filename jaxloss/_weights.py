@@ -38,7 +38,12 @@ def pick_column(values: Array, label: Array, shards: Shards) -> Array:
 
 def _average_class_weight(targets: Array, class_weights: Array, shards: Shards) -> Array:
     targets = jnp.where(jnp.isfinite(targets), targets, 0).astype(class_weights.dtype)
-    sums = jnp.stack([(targets * class_weights).sum(-1), jnp.abs(targets).sum(-1)])
+    sums = jnp.stack(
+        [
+            (targets * lax.broadcast_to_rank(class_weights, targets.ndim)).sum(-1),
+            jnp.abs(targets).sum(-1),
+        ]
+    )
     weighted, mass = shards.sum_over_classes(sums)
     return jnp.where(mass == 0, 1.0, weighted / jnp.where(mass == 0, 1.0, mass))
 

@@ -1,6 +1,7 @@
 """Every function under JAX's transformations."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import chex
 import jax
@@ -208,6 +209,17 @@ def test_export_with_a_symbolic_number_of_rows():
     exported = jax.export.export(jax.jit(jaxloss.cross_entropy))(*specs)
     inputs = logits_inputs((9,))
     assert_close(exported.call(*inputs.values()), expect("cross_entropy", **inputs)[0])
+
+
+@pytest.mark.parametrize("strategy", ["auto", "memory"])
+def test_export_of_the_head_with_a_symbolic_number_of_rows(strategy):
+    inputs = head_inputs((9,), 2305, np.float32, 0.3)
+    specs = jax.export.symbolic_args_specs(tuple(inputs.values()), ["rows, _", "_, _", "rows"])
+    step = jax.value_and_grad(partial(jaxloss.linear_cross_entropy, strategy=strategy), 1)
+    loss, gradient = jax.export.export(jax.jit(step))(*specs).call(*inputs.values())
+    expected, pull = expect("linear_cross_entropy", **inputs)
+    assert_close(loss, expected)
+    assert_close(gradient, pull(1.0)["head"])
 
 
 @pytest.mark.parametrize("name", ["logits", "speed"])

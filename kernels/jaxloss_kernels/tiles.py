@@ -42,7 +42,7 @@ class Math(NamedTuple):
     log1p: Callable[[Array], Array] = jnp.log1p
     stop_gradient: Callable[[Array], Array] = lax.stop_gradient
     # A number that is combined with a whole tile in a fold.
-    constant: Callable[[float], Any] = lambda value: value
+    constant: Callable[[Any], Any] = lambda value: value
     # Comparisons as 1.0 or 0.0. The two sides are never both infinite.
     greater: Callable[[Any, Any], Array] = lambda a, b: _indicator(a > b, a - b)
     at_least: Callable[[Any, Any], Array] = lambda a, b: _indicator(a >= b, a - b)

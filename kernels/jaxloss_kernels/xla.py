@@ -40,6 +40,16 @@ def per_row(values: Array, axis: int) -> Array:
     return jnp.expand_dims(values, axis) if values.ndim else values
 
 
+def rounded(logits: Array) -> Array:
+    """Keeps the product that made a logit from being fused, unrounded, with a subtraction.
+
+    From JAX 0.11 on, the barrier at the start of a call sees to that. Before, a CPU drops it early.
+    """
+    return (
+        logits if jax.__version_info__ >= (0, 11) else jnp.where(logits == logits, logits, jnp.nan)
+    )
+
+
 def label_terms(fold: Fold, operands: Operands, axis: int) -> Sums:
     """Evaluates `fold.at_label` on oriented operands; 0 where the label lies in another piece."""
     if fold.at_label is None or operands.label is None:
@@ -55,7 +65,7 @@ def label_terms(fold: Fold, operands: Operands, axis: int) -> Sums:
     tile = whole_tile(operands, Math(), axis)._replace(wide=jax.tree.map(pick, operands.wide))
     terms = fold.at_label(tile._replace(column=column, is_label=True))
     held = inside == operands.label
-    return {name: jnp.where(held, term.squeeze(axis), 0.0) for name, term in terms.items()}
+    return {name: jnp.where(held, rounded(term.squeeze(axis)), 0.0) for name, term in terms.items()}
 
 
 def without_mask(operands: Operands, wide: dict[str, Array]) -> Operands:

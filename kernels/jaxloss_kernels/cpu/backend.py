@@ -36,6 +36,7 @@ from jaxloss_kernels.xla import (
     logits_of,
     oriented,
     per_row,
+    rounded,
     whole_tile,
     without_mask,
 )
@@ -61,7 +62,7 @@ class CpuBackend(XlaBackend):
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         logits = operands.wide["logits"]
         if _is_small(logits) or logits.shape[-1] > MOST_CLASSES:
-            return super().fold(fold, operands)
+            return super().fold(fold, _rounded(operands))
         operands = self._masked_once(oriented(operands, self.axis))
         if fold.shortcut is None or not self.whole_rows or logits.size < FEWEST_FOR_SHORTCUTS:
             return self._reduce(fold, operands)
@@ -72,7 +73,7 @@ class CpuBackend(XlaBackend):
         return _unless(held, attempt, lambda: self._reduce(fold, operands))
 
     def write(self, write: Write, operands: Operands) -> Array:
-        logits = operands.wide["logits"]
+        logits, operands = operands.wide["logits"], _rounded(operands)
         if _is_small(logits):
             return super().write(write, operands)
         # Keeps per-row arithmetic from being redone for every element.
@@ -157,6 +158,11 @@ class CpuBackend(XlaBackend):
             values = lax.reduce_window(values, identity, combine, window, window, padding)
             values = lax.optimization_barrier(values)
         return lax.reduce(values, np.array(identity, values.dtype), combine, (axis,))
+
+
+def _rounded(operands: Operands) -> Operands:
+    guarded = jax.tree.map(rounded, logits_of(operands))
+    return operands._replace(wide=operands.wide | guarded)
 
 
 def _unless(held: Array, attempt: Result, redo: Callable[[], Result]) -> Result:

@@ -20,8 +20,8 @@ class Chunks:
     """
 
     def __init__(self, counted: Array, size: int) -> None:
-        self.count = -(-counted.size // size) if size else 1
-        self.counted, self.size = counted, size if self.count > 1 else len(counted)
+        self.count = 1 if counted.size == size else -(-counted.size // size)
+        self.counted, self.size = counted, size if self.count > 1 else counted.shape[0]
         if self.count > 1:
             self.slot = jnp.cumsum(counted, dtype=jnp.int32) - 1
             self.used = self.slot[-1] + 1

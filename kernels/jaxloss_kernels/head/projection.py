@@ -11,10 +11,16 @@ from jax.typing import DTypeLike
 
 from jaxloss_kernels.engine import from_column
 from jaxloss_kernels.head.bits import slice_along
-from jaxloss_kernels.tiles import Row
+from jaxloss_kernels.tiles import Row, accumulator_type
 
 Carry = TypeVar("Carry")
 Axes = tuple[int, ...]
+
+
+def _common_type(first: Array, second: Array) -> DTypeLike:
+    """JAX's promotion of two floating types, which its strict mode would refuse."""
+    same = first.dtype == second.dtype
+    return first.dtype if same else accumulator_type(first.dtype, second.dtype)
 
 
 class ClassTile(NamedTuple):
@@ -71,12 +77,12 @@ class Projection:
         return self.head.shape[self.class_axis]
 
     def operand_type(self, hidden: Array) -> DTypeLike:
-        return jnp.promote_types(hidden.dtype, self.head.dtype)
+        return _common_type(hidden, self.head)
 
     def _matmul(self, left: Array, left_axes: Axes, right: Array, right_axes: Axes) -> Array:
         # Axes are named rather than moved: transposing bfloat16 widens it on a CPU.
         fence = lax.optimization_barrier if self.fenced else lambda x: x
-        common = jnp.promote_types(left.dtype, right.dtype)
+        common = _common_type(left, right)
         left, right = fence((left.astype(common), right.astype(common)))
         axes = ((left_axes, right_axes), ((), ()))
         return fence(lax.dot_general(left, right, axes, self.precision, self.dtype))

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head import backward, forward
 from jaxloss_kernels.head.alignment import cropped, pad_classes
-from jaxloss_kernels.head.plan import plan_tiles
+from jaxloss_kernels.head.plan import SMALLEST_CHUNK, plan_tiles
 from jaxloss_kernels.head.projection import Projection
 from jaxloss_kernels.head.setup import Setup
 from jaxloss_kernels.source import Arrays, Job, Names
@@ -52,14 +53,18 @@ class Head:
             for name, prefix in prefixes.items()
         }
         rows, hidden = job.row["counted"].size, arrays["hidden"].shape[-1]
-        strategy = "memory" if self.whole_rows else self.strategy
-        classes = projections["logits"].classes
-        size = hidden * jnp.dtype(projections["logits"].operand_type(arrays["hidden"])).itemsize
-        plan = plan_tiles(rows, size, classes, on_cpu=on_cpu, strategy=strategy, frozen=frozen)
-        states = {name: arrays[f"{prefix}hidden"] for name, prefix in prefixes.items()}
-        return Setup(
-            job, plan._replace(rows=rows) if self.whole_rows else plan, projections, states
+        whole = self.whole_rows or jax.export.is_symbolic_dim(rows)
+        student = projections["logits"]
+        plan = plan_tiles(
+            SMALLEST_CHUNK if whole else rows,
+            hidden * jnp.dtype(student.operand_type(arrays["hidden"])).itemsize,
+            student.classes,
+            on_cpu=on_cpu,
+            strategy="memory" if whole else self.strategy,
+            frozen=frozen,
         )
+        states = {name: arrays[f"{prefix}hidden"] for name, prefix in prefixes.items()}
+        return Setup(job, plan._replace(rows=rows) if whole else plan, projections, states)
 
     def measure(self, job: Job) -> Measured:
         return forward.measure(self._set_up(self._aligned(job)))
