@@ -148,6 +148,7 @@ def _evaluate(call: Call, shards: Shards, inputs: Inputs, loss: Loss, arrays: Ar
         if call.reduction == "mean":
             # Dividing first leaves a cotangent of 1, which costs no pass over the gradient.
             scale = divided(scale, divisor(weights.weight, inputs, shards))
+            _, scale = shards.spread(arrays, scale)  # before JAX 0.12, an empty one lost its type
         total, measured = eagerly_weighted_losses(loss, True, arrays, row, scale)
         result = shards.sum_over_batch(total)
     else:
