@@ -148,7 +148,6 @@ def _evaluate(call: Call, shards: Shards, inputs: Inputs, loss: Loss, arrays: Ar
         if call.reduction == "mean":
             # Dividing first leaves a cotangent of 1, which costs no pass over the gradient.
             scale = divided(scale, divisor(weights.weight, inputs, shards))
-            _, scale = shards.spread(arrays, scale)  # before JAX 0.12, an empty one lost its type
         total, measured = eagerly_weighted_losses(loss, True, arrays, row, scale)
         result = shards.sum_over_batch(total)
     else:
@@ -156,6 +155,8 @@ def _evaluate(call: Call, shards: Shards, inputs: Inputs, loss: Loss, arrays: Ar
         weighted, measured = weighing(loss, call.reduction != "none", arrays, row, scale)
         (losses,) = call.objective.outputs(measured, row)
         weight = divisor_weight(weights, losses, weights.weight == 0)
+        if "taught" in measured:
+            weight = jnp.where(measured["taught"] == 0, 0.0, weight)
         result = reduced(weighted, weight, inputs, shards, call.reduction)
     return (result, _row_stats(measured, weights)) if call.has("statistics") else result
 

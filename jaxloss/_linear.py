@@ -143,4 +143,5 @@ def projection(
 
 def head_source(precision: lax.PrecisionLike, strategy: Any, **transposed: bool) -> Head:
     check.choice("strategy", strategy, get_args(Strategy))
+    precision = tuple(precision) if isinstance(precision, list) else precision
     return Head(frozenset(name for name, flag in transposed.items() if flag), precision, strategy)

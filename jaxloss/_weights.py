@@ -36,11 +36,16 @@ def pick_column(values: Array, label: Array, shards: Shards) -> Array:
     return shards.sum_over_classes(jnp.where(local == column, picked, 0))
 
 
+def _times(share: Array, class_weight: Array) -> Array:
+    """An unseen class often has an infinite weight, which must not reach other rows."""
+    return share * jnp.where((share == 0) & ~jnp.isfinite(class_weight), 0, class_weight)
+
+
 def _average_class_weight(targets: Array, class_weights: Array, shards: Shards) -> Array:
     targets = jnp.where(jnp.isfinite(targets), targets, 0).astype(class_weights.dtype)
     sums = jnp.stack(
         [
-            (targets * lax.broadcast_to_rank(class_weights, targets.ndim)).sum(-1),
+            _times(targets, lax.broadcast_to_rank(class_weights, targets.ndim)).sum(-1),
             jnp.abs(targets).sum(-1),
         ]
     )
@@ -60,13 +65,14 @@ def row_weights(
     given = inputs["weights"].astype(dtype) if "weights" in inputs else jnp.ones(rows, dtype)
     columns = width * shards.class_shards
     faults = [~OPTIONS[name][1](inputs[name]) for name in OPTIONS if name in inputs]
+    limit = jnp.int32(inputs.get("num_classes", columns))
     if "num_classes" in inputs:
-        faults.append((inputs["num_classes"] <= 0) | (inputs["num_classes"] > columns))
+        faults.append((limit <= 0) | (limit > columns))
 
     weight, real, factors = given, jnp.ones(rows, bool), [given]
     if "label" in inputs:
         label = inputs["label"]
-        real = (label >= 0) & (label < jnp.minimum(inputs.get("num_classes", columns), columns))
+        real = (label >= 0) & (label < jnp.minimum(limit, columns))
         weight = jnp.where(label == IGNORED, 0.0, given)
     if "class_weights" in inputs:
         class_weights = inputs["class_weights"].astype(dtype)
@@ -74,7 +80,7 @@ def row_weights(
             factors.append(jnp.where(real, pick_column(class_weights, label, shards), 1.0))
         else:
             factors.append(_average_class_weight(inputs["targets"], class_weights, shards))
-        weight *= factors[-1]
+        weight = _times(weight, factors[-1])
     if reduction == "mean" and "denominator" not in inputs:
         faults += [factor < 0 for factor in factors]
     return RowWeights(given, weight, real, reduce(jnp.logical_or, faults, ~real))

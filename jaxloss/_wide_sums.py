@@ -15,8 +15,8 @@ def group_totals(terms: Array, groups: Array | None, num_groups: int | None) -> 
         return terms.sum(dtype=terms.dtype)
     terms, groups = terms.reshape(-1), groups.reshape(-1)
     size = max(_ROWS_PER_PARTIAL_TOTAL, num_groups)
-    parts = -(-len(terms) // size)
-    part = jnp.arange(len(terms), dtype=jnp.int32) // size
+    parts = -(-terms.size // size)
+    part = jnp.arange(terms.size, dtype=jnp.int32) // size
     slot = jnp.where((groups >= 0) & (groups < num_groups), part * num_groups + groups, -1)
     totals = jax.ops.segment_sum(terms, slot, parts * num_groups)
     return totals.reshape(parts, num_groups).sum(0, dtype=terms.dtype)
@@ -30,7 +30,7 @@ def widen(total: Array) -> Array:
 
 def add_counts(first: Array, second: Array) -> Array:
     low = first[1] + second[1]
-    return jnp.stack([first[0] + second[0] + (low < first[1]), low])
+    return jnp.stack([first[0] + second[0] + (low < first[1]).astype(low.dtype), low])
 
 
 def add_sums(first: Array, second: Array) -> Array:

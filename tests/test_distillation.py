@@ -136,3 +136,9 @@ def test_a_small_divergence_between_confident_rows_keeps_its_relative_accuracy(b
     inputs = {"logits": np.float32([20, 0, 1]), "teacher_logits": np.float32([22, 0, 0])}
     expected, _ = expect("distillation_loss", beta=beta, **inputs)
     assert_close(jaxloss.distillation_loss(**inputs, beta=beta), expected, scale=0)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+def test_finite_masks_stay_present_at_a_low_temperature(beta):
+    student, teacher = np.float32([0, 0, np.finfo(np.float32).min]), np.float32([0, 0, -1e9])
+    assert jaxloss.distillation_loss(student, teacher, beta=beta, temperature=0.7) < 1e-12

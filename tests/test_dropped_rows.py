@@ -99,3 +99,22 @@ def test_host_labels_may_be_invalid_in_rows_of_weight_zero():
         "weights": np.array([0.0, 1.0]),
     }
     assert_close(jaxloss.cross_entropy(**arguments), expect("cross_entropy", **arguments)[0])
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_the_infinite_weight_of_an_unseen_class_reaches_no_other_row(dense):
+    logits, labels = np.zeros((3, 4), np.float32), np.int32([0, 1, 3])
+    loss, gradient = jax.value_and_grad(jaxloss.cross_entropy)(
+        logits,
+        np.eye(4, dtype=np.float32)[labels] if dense else labels,
+        weights=labels < 3,
+        class_weights=np.float32([1, 2, np.inf, np.inf]),
+    )
+    assert_close(loss, np.log(4))
+    assert_close(gradient, (0.25 - np.eye(4)[labels]) * [[1 / 3], [2 / 3], [0]])
+
+
+def test_a_row_whose_teacher_has_no_class_is_left_out_of_the_mean():
+    student, teacher = np.zeros((2, 2), np.float32), np.float32([[0, -np.inf], [0, 0]])
+    loss = jaxloss.distillation_loss(student, teacher, where=np.array([[True], [False]]))
+    assert_close(loss, np.log(2))

@@ -100,3 +100,9 @@ def test_a_float16_loss_scale_does_not_overflow(strategy):
 
     expected = expect("linear_cross_entropy", **inputs)[1](2.0**17)["head"]
     assert_close(jax.jit(jax.grad(scaled))(inputs["head"]), expected, working=np.float16)
+
+
+@each_strategy
+def test_float16_tiles_leave_room_for_a_large_z_loss(strategy):
+    inputs = head_inputs((5,), 9, np.float16, 0.0) | {"bias": np.float16([60] + [0] * 8)}
+    check("linear_cross_entropy", strategy=strategy, z_loss=1.0, **inputs)

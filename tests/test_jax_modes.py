@@ -19,7 +19,7 @@ HEAD = normal(1, (7, 9))
 
 def metrics(x):
     _, stats = jaxloss.cross_entropy(x, LABELS, label_smoothing=0.1, return_stats=True)
-    return jaxloss.Metrics.from_stats(stats).loss[0]
+    return jaxloss.Metrics.from_stats(stats).merge(jaxloss.Metrics.empty()).loss[0]
 
 
 CALLS = {

@@ -147,3 +147,13 @@ def test_unlike_optax_a_masked_label_costs_infinity():
     arguments = {"logits": LOGITS[0, 0], "labels": np.int32(2), "where": np.arange(5) != 2}
     assert np.isfinite(optax.softmax_cross_entropy_with_integer_labels(**arguments))
     assert jaxloss.softmax_cross_entropy_with_integer_labels(**arguments) == np.inf
+
+
+def test_rows_masked_afterwards_have_optaxs_zero_gradient():
+    logits, labels = jnp.arange(6.0).reshape(2, 3), jnp.array([1, -100])
+
+    def gradient(library):
+        losses = library.softmax_cross_entropy_with_integer_labels
+        return jax.grad(lambda x: jnp.where(labels >= 0, losses(x, labels), 0).sum())(logits)
+
+    assert_close(gradient(jaxloss), gradient(optax))

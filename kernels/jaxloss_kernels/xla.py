@@ -20,6 +20,9 @@ from jaxloss_kernels.tiles import (
     presence,
 )
 
+# Before this release a CPU drops barriers ahead of fusion, the one at the start of a call too.
+BARRIERS_HOLD = jax.__version_info__ >= (0, 11)
+
 
 def oriented(operands: Operands, axis: int) -> Operands:
     """Moves the classes back to the `axis` that the caller had them on. XLA cancels both moves."""
@@ -41,13 +44,8 @@ def per_row(values: Array, axis: int) -> Array:
 
 
 def rounded(logits: Array) -> Array:
-    """Keeps the product that made a logit from being fused, unrounded, with a subtraction.
-
-    From JAX 0.11 on, the barrier at the start of a call sees to that. Before, a CPU drops it early.
-    """
-    return (
-        logits if jax.__version_info__ >= (0, 11) else jnp.where(logits == logits, logits, jnp.nan)
-    )
+    """Keeps the product that made a logit from being fused, unrounded, with a subtraction."""
+    return logits if BARRIERS_HOLD else jnp.where(logits == 0, 0, logits)
 
 
 def label_terms(fold: Fold, operands: Operands, axis: int) -> Sums:

@@ -171,7 +171,7 @@ class CrossEntropy:
             loss += smoothing * counted(self._has_target(summary, uniform))
         if "z_loss" in row:
             logsumexp = self._has_target(summary, self._logsumexp(summary, totals, row, math))
-            loss += row["z_loss"] * counted(logsumexp) ** 2
+            loss += row["z_loss"] * counted(logsumexp) * counted(logsumexp)
         if self.entropy:
             return loss, counted(totals.log_total - sums["moment"] / totals.total)
         return (loss,)

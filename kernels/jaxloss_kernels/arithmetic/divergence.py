@@ -9,6 +9,7 @@ from jax import Array
 from jaxloss_kernels.arithmetic.normalizer import (
     SERIES_RADIUS,
     exp_excess,
+    finite,
     gap,
     logits,
     normalizer_fold,
@@ -36,9 +37,10 @@ def _scaling(row: Row, name: str) -> Row:
 
 def _distribution(tile: Tile, name: str) -> Distribution:
     shift, log_total = tile.row[f"{name}_shift"], tile.row[f"{name}_log_total"]
-    log = gap(logits(tile, name), shift, _scaling(tile.row, name), tile.math) - log_total
-    absent = log == -jnp.inf
-    return Distribution(tile.math.exp(log), jnp.where(absent, 0.0, log), absent)
+    x = logits(tile, name)
+    log, absent = gap(x, shift, _scaling(tile.row, name), tile.math) - log_total, x == -jnp.inf
+    # A low temperature can take the lowest finite logit to -inf, yet its class is present.
+    return Distribution(tile.math.exp(log), jnp.where(absent, 0.0, finite(log)), absent)
 
 
 def _relative_entropy(first: Distribution, second: Distribution) -> Array:

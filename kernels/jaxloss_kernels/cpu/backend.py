@@ -31,6 +31,7 @@ from jaxloss_kernels.tiles import (
     presence,
 )
 from jaxloss_kernels.xla import (
+    BARRIERS_HOLD,
     XlaBackend,
     label_terms,
     logits_of,
@@ -90,7 +91,7 @@ class CpuBackend(XlaBackend):
         logits = operands.wide["logits"]
         # A 16-bit softmax keeps its summary, and a chain can have only one result.
         fits = not _is_small(logits) and logits.shape[-1] <= WIDEST_ROW and logits.itemsize > 2
-        if write.unguarded is None or not fits:
+        if write.unguarded is None or not fits or not BARRIERS_HOLD:
             return super().fold_and_write(fold, prepare, write, operands)
         # The loop below must take and give arrays as the caller holds them, or XLA transposes them.
         wide = oriented(operands, self.axis).wide
@@ -146,6 +147,12 @@ class CpuBackend(XlaBackend):
         operands, shift, column, marked_zero = lax.optimization_barrier(
             (operands, shift, column, marked_zero)
         )
+        if not BARRIERS_HOLD:
+            # As `rounded` does, with no select: XLA cannot see that this factor is 1.
+            same = {
+                n: x.astype(dtype) * (marked_zero[0] + 1) for n, x in logits_of(operands).items()
+            }
+            operands = operands._replace(wide=operands.wide | same)
         label, shift = jax.tree.map(partial(per_row, axis=self.axis), (operands.label, shift))
         tile = whole_tile(operands, without_selects(label, marked_zero[0]), self.axis)
         return tile._replace(column=column), shift

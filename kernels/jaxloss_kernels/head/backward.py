@@ -20,9 +20,9 @@ from jaxloss_kernels.head.sweep import Sweep
 from jaxloss_kernels.source import Arrays, Names
 from jaxloss_kernels.tiles import Math, Row
 
-# The largest entry of a float16 gradient tile: well below overflow, yet high enough that the
-# probabilities of a large vocabulary are not subnormal.
-FLOAT16_TILE_PEAK = 1024.0
+# What the largest cotangent is scaled to for float16 gradient tiles: just high enough that the
+# probabilities of a large vocabulary are not subnormal, to leave room for z-loss and divergences.
+FLOAT16_TILE_PEAK = 16.0
 
 
 def _gain(setup: Setup, cotangents: tuple[Array, ...]) -> Array | float:
@@ -32,7 +32,7 @@ def _gain(setup: Setup, cotangents: tuple[Array, ...]) -> Array | float:
     sizes = jnp.abs(jnp.stack(cotangents))
     largest = jnp.max(sizes, where=jnp.isfinite(sizes), initial=0.0)
     cooling = jnp.minimum(setup.job.row.get("temperature", 1.0), 1.0)
-    return jnp.where((largest > 0) & (cooling > 0), FLOAT16_TILE_PEAK * cooling / largest, 1.0)
+    return jnp.where((largest > 1e-30) & (cooling > 0), FLOAT16_TILE_PEAK * cooling / largest, 1.0)
 
 
 def _class_axes(setup: Setup, wanted: Names) -> dict[str, int]:

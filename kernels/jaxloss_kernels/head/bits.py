@@ -5,15 +5,14 @@ XLA's CPU compiler widens a bfloat16 array to float32 before it slices, stacks o
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 
 def to_bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, jnp.uint16) if x.dtype == jnp.bfloat16 else x
 
 
-def from_bits(x: Array, dtype: DTypeLike = jnp.bfloat16) -> Array:
-    return lax.bitcast_convert_type(x, dtype) if x.dtype == jnp.uint16 else x
+def from_bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
 def slice_along(x: Array, start: Array | int, size: int, axis: int) -> Array:
