@@ -68,11 +68,13 @@ def distribute(
     left = {*mesh.explicit_axes, *mesh.auto_axes} - {*taken}
     automatic = any(mesh.shape[name] > 1 for name in left)
     shards = Shards(mapped.batch, mapped(CLASSES), automatic)
-    if not taken:
-        return local(shards, inputs)
 
     counts = {role: math.prod(mesh.shape[name] for name in split(role)) for role in sizes}
-    extra = {role: -size % counts[role] for role, size in sizes.items() if size % counts[role]}
+    # No shard is left empty: JAX loses the types of empty arrays, and its compiler can crash.
+    missing = {role: -size % counts[role] if size else counts[role] for role, size in sizes.items()}
+    extra = {role: count for role, count in missing.items() if count}
+    if not taken and not extra:
+        return local(shards, inputs)
     if CLASSES in extra and shards.classes:
         raise ValueError(
             f"layout cannot split this shard's {sizes[CLASSES]} classes {counts[CLASSES]} ways "
@@ -86,7 +88,10 @@ def distribute(
         return result if even == whole else result[tuple(slice(sizes[each]) for each in whole)]
 
     inputs = padded(inputs, roles, extra)
-    results = _map(local, shards, inputs, roles_of(inputs, transposed), mesh, taken, split)
+    roles = roles_of(inputs, transposed)
+    results = (
+        _map(local, shards, inputs, roles, mesh, taken, split) if taken else local(shards, inputs)
+    )
     return jax.tree.map(unpadded, results)
 
 

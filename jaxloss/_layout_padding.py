@@ -6,6 +6,7 @@ from jax import Array
 from jaxloss._arguments import Inputs
 from jaxloss._labels import IGNORED, narrowed
 from jaxloss._layout_split import CLASSES, Roles, sizes_of
+from jaxloss_kernels.varying import varying_axes
 
 # Everything else is padded with zeros, which drop a row or mask a class.
 _FILL = {"label": IGNORED, "logits": -jnp.inf, "teacher": -jnp.inf}
@@ -31,6 +32,10 @@ def padded(inputs: Inputs, roles: dict[str, Roles], extra: dict[int, int]) -> In
         widths = [(0, 0 if role is None else extra.get(role, 0)) for role in roles.get(name, ())]
         if not any(after for _, after in widths):
             return x
+        if x.size == 0 and varying_axes(x):
+            # The gradient of padding an empty shard crashes the compiler of JAX 0.11.
+            shape = [size + after for size, (_, after) in zip(x.shape, widths, strict=True)]
+            return jnp.full_like(x, _FILL.get(name, 0), shape=shape)
         return jnp.pad(x, widths, constant_values=_FILL.get(name, 0))
 
     return {name: pad(name, x) for name, x in inputs.items()}

@@ -151,6 +151,11 @@ def test_data_shards_that_skip_different_numbers_of_chunks(strategy):
     place.check("linear_cross_entropy", **arguments, strategy=strategy)
 
 
+@pytest.mark.parametrize("how", ["explicit", "shard_map"])
+def test_a_head_with_no_rows(how):
+    Place(how).check("linear_cross_entropy", **head_inputs((0,), 12), bias=normal(0, 12))
+
+
 def test_shards_wide_enough_for_tiles_and_the_cpus_own_passes():
     place = Place("parallelize", MODEL, (("model", 2),))
     place.check("linear_cross_entropy", **head_inputs((4,), 4301), label_smoothing=0.1)
