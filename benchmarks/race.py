@@ -17,7 +17,7 @@ HAS_TORCH = importlib.util.find_spec("torch") is not None
 # Of the distance from jaxloss's results to a peer's, relative to their size. Peers that round
 # every step to bfloat16 need this much.
 AGREEMENT = {"float32": 2e-3, "bfloat16": 0.1}
-SHORTEST_TURN = 0.02  # seconds
+SHORTEST_TURN, LONG_CALL, FREEING = 0.02, 0.5, 0.25  # seconds
 
 
 class Score(NamedTuple):
@@ -42,15 +42,22 @@ def _distance(ours: Any, theirs: Any) -> float:
     return float(np.max(distances))
 
 
+def _timed(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    result = call()
+    seconds = time.perf_counter() - start
+    del result
+    return seconds
+
+
 def _turn(call: Callable[[], Any]) -> float:
-    """The first call is not timed: it overlaps with the freeing of the last contender's memory."""
-    call()
+    """XLA frees a call's memory while the next one runs, which must not slow another contender."""
+    if (first := _timed(call)) > LONG_CALL:
+        time.sleep(FREEING)
+        return first
     times, end = [], time.perf_counter() + SHORTEST_TURN
     while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        result = call()
-        times.append(time.perf_counter() - start)
-        del result
+        times.append(_timed(call))
     return statistics.median(times)
 
 
