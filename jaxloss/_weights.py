@@ -41,16 +41,15 @@ def _times(share: Array, class_weight: Array) -> Array:
     return share * jnp.where((share == 0) & ~jnp.isfinite(class_weight), 0, class_weight)
 
 
-def _average_class_weight(targets: Array, class_weights: Array, shards: Shards) -> Array:
+def _target_class_weights(
+    targets: Array, class_weights: Array, shards: Shards
+) -> tuple[Array, Array]:
+    """Their average under each row's target, and the part of it that negative ones make up."""
     targets = jnp.where(jnp.isfinite(targets), targets, 0).astype(class_weights.dtype)
-    sums = jnp.stack(
-        [
-            _times(targets, lax.broadcast_to_rank(class_weights, targets.ndim)).sum(-1),
-            jnp.abs(targets).sum(-1),
-        ]
-    )
-    weighted, mass = shards.sum_over_classes(sums)
-    return jnp.where(mass == 0, 1.0, weighted / jnp.where(mass == 0, 1.0, mass))
+    terms = _times(targets, lax.broadcast_to_rank(class_weights, targets.ndim))
+    sums = jnp.stack([x.sum(-1) for x in (terms, jnp.minimum(terms, 0), jnp.abs(targets))])
+    weighted, negative, mass = shards.sum_over_classes(sums)
+    return jnp.where(mass == 0, 1.0, weighted / jnp.where(mass == 0, 1.0, mass)), negative
 
 
 def row_weights(
@@ -77,10 +76,11 @@ def row_weights(
     if "class_weights" in inputs:
         class_weights = inputs["class_weights"].astype(dtype)
         if "label" in inputs:
-            factors.append(jnp.where(real, pick_column(class_weights, label, shards), 1.0))
+            factor = signed = jnp.where(real, pick_column(class_weights, label, shards), 1.0)
         else:
-            factors.append(_average_class_weight(inputs["targets"], class_weights, shards))
-        weight = _times(weight, factors[-1])
+            factor, signed = _target_class_weights(inputs["targets"], class_weights, shards)
+        weight = _times(weight, factor)
+        factors.append(signed)
     if reduction == "mean" and "denominator" not in inputs:
         faults += [factor < 0 for factor in factors]
     return RowWeights(given, weight, real, reduce(jnp.logical_or, faults, ~real))

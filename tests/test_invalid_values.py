@@ -172,3 +172,8 @@ def test_nan_or_infinity_in_the_bias_gives_nan(bad):
 def test_a_nan_weight_is_not_taken_for_zero():
     weights = jnp.ones(6).at[1].set(np.nan)
     assert np.isnan(jaxloss.cross_entropy(LOGITS, LABELS, weights=weights))
+
+
+def test_a_negative_class_weight_is_loud_under_a_soft_target_too():
+    logits, targets = jnp.zeros((1, 2)), jnp.array([[0.9, 0.1]])
+    assert jnp.isnan(jaxloss.cross_entropy(logits, targets, class_weights=jnp.array([1.0, -1.0])))
