@@ -1,25 +1,30 @@
 """What the examples share: reading a user's input, training steps, and timing them."""
 
 import argparse
+import importlib
 import math
+import re
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
-from tqdm import trange
+
+with suppress(ModuleNotFoundError):  # `require_extra` reports it.
+    import chardet
+    import optax
+    from tqdm import trange
 
 IGNORED = -100  # jaxloss's default `ignore_index`
 
 Params = dict[str, Array]
-State = tuple[Params, optax.OptState]
+State = tuple[Params, "optax.OptState"]
 
 
 class InputError(Exception):
@@ -42,14 +47,37 @@ def file_errors(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error.strerror or error}") from error
 
 
-def read_text(path: Path) -> str:
+def require_extra(extra: str, *modules: str) -> None:
+    """Checks `modules` and those that every example needs.
+
+    Call it once the arguments are parsed, so that `--help` works without them.
+    """
     try:
-        with file_errors(path):
-            text = path.read_text(encoding="utf-8-sig")
+        for module in ("chardet", "optax", "tqdm", *modules):
+            importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'{error.name} is missing; in the jaxloss checkout, run: pip install -e ".[{extra}]"'
+        ) from error
+
+
+def read_text(path: Path) -> str:
+    """The same string whichever encoding and line ends the file was saved with."""
+    with file_errors(path):
+        data = path.read_bytes()
+    # With more candidates, short Windows-1252 files are taken for other code pages.
+    encoding = chardet.detect(
+        data, include_encodings=["utf-8", "utf-8-sig", "utf-16", "cp1252"], max_bytes=len(data) + 1
+    )["encoding"]
+    refusal = f"{path} is not text in UTF-8, Windows-1252 or UTF-16 with a byte-order mark"
+    if encoding is None:
+        raise InputError(f"{refusal}: it holds binary data")
+    try:
+        text = re.sub(r"\r\n?", "\n", data.decode(encoding))
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: {error.reason} at {error.start}") from error
+        raise InputError(f"{refusal}: {error.reason} at byte {error.start}") from error
     if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text: it holds NUL bytes")
+        raise InputError(f"{refusal}: it holds NUL bytes")
     if not text.strip():
         raise InputError(f"{path} is empty")
     return text
@@ -84,7 +112,7 @@ def optax_head_loss(hidden: Array, embedding: Array, labels: Array, bias: Any = 
 
 def compile_step(
     loss: Callable[[Params, Any], Array],
-    optimizer: optax.GradientTransformation,
+    optimizer: "optax.GradientTransformation",
     state: State,
     batch: Any,
 ) -> jax.stages.Compiled:

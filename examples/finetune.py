@@ -6,8 +6,10 @@ fifth of the pairs is held out. The built-in text and pairs are model-written.
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +17,6 @@ from typing import NamedTuple
 import gpt2
 import jax
 import numpy as np
-import optax
 from common import (
     IGNORED,
     InputError,
@@ -27,12 +28,16 @@ from common import (
     optax_head_loss,
     positive,
     read_text,
+    require_extra,
     run_steps,
 )
 from gpt2 import HEAD, Gpt2
 from jax import Array
 
 import jaxloss
+
+with suppress(ModuleNotFoundError):  # `require_extra` reports it.
+    import optax
 
 PAIRS = Path(__file__).with_name("pairs.jsonl")
 TEXT = (
@@ -41,6 +46,14 @@ TEXT = (
 )
 
 fused_loss = partial(jaxloss.linear_cross_entropy, transpose_head=True)
+
+
+class Record(NamedTuple):
+    """A pair as the user wrote it."""
+
+    place: str  # the file and line, for messages
+    prompt: str
+    answer: str
 
 
 class Pair(NamedTuple):
@@ -55,8 +68,8 @@ class Batch(NamedTuple):
     labels: np.ndarray  # the token that follows each of `tokens`, or IGNORED
 
 
-def read_pairs(path: Path, model: Gpt2) -> list[Pair]:
-    pairs = []
+def read_records(path: Path) -> list[Record]:
+    records = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
@@ -67,15 +80,25 @@ def read_pairs(path: Path, model: Gpt2) -> list[Pair]:
             raise InputError(f"{place}: need one JSON object a line ({error.msg})") from error
         match record:
             case {"prompt": str(prompt), "answer": str(answer)}:
-                pair = Pair(model.encode(f"{prompt}\n"), [*model.encode(answer), model.end_token])
+                if re.search(r"[\ud800-\udfff]", prompt + answer):
+                    raise InputError(f"{place}: a \\u escape gives only half of a character")
+                records.append(Record(place, prompt, answer))
             case _:
                 raise InputError(f'{place}: need an object whose "prompt" and "answer" are strings')
-        if (length := input_length([pair])) > model.context:
-            raise InputError(f"{place}: {length} tokens, but the model takes {model.context}")
-        pairs.append(pair)
-    if len(pairs) < 2:
+    if len(records) < 2:
         raise InputError(f"{path} needs at least two pairs: one to train on and one to hold out")
-    return pairs
+    return records
+
+
+def encode_pair(record: Record, model: Gpt2) -> Pair:
+    pair = Pair(model.encode(f"{record.prompt}\n"), [*model.encode(record.answer), model.end_token])
+    if (length := input_length([pair])) > model.context:
+        raise InputError(f"{record.place}: {length} tokens, but the model takes {model.context}")
+    return pair
+
+
+def read_pairs(path: Path, model: Gpt2) -> list[Pair]:
+    return [encode_pair(record, model) for record in read_records(path)]
 
 
 def input_length(pairs: list[Pair]) -> int:
@@ -138,7 +161,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="hub name or folder (%(default)s)")
-    add("--text", type=Path, help="a UTF-8 file to score")
+    add("--text", type=Path, help="a text file to score")
     add("--pairs", type=Path, default=PAIRS, help='lines of {"prompt": "...", "answer": "..."}')
     add("--steps", type=positive(int), default=8, help="default: %(default)s")
     add("--batch", type=positive(int), default=32, help="pairs a step (default: %(default)s)")
@@ -150,9 +173,14 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
+    require_extra("finetune", "huggingface_hub", "safetensors", "tokenizers")
+    # The user's files come first, so that a mistake in them costs no download.
     text = read_text(args.text) if args.text else TEXT
+    records = read_records(args.pairs)
+    if args.save and args.save.exists():
+        raise InputError(f"{args.save} already exists; --save needs a new folder")
     model, params = gpt2.load(args.model)
-    pairs = read_pairs(args.pairs, model)
+    pairs = [encode_pair(record, model) for record in records]
     if args.save:
         with file_errors(args.save):
             args.save.mkdir(parents=True)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from common import InputError, Params, file_errors, read_text
-from huggingface_hub import snapshot_download
 from jax import Array
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
-from tokenizers import Tokenizer
+
+with suppress(ModuleNotFoundError):  # `require_extra` reports it.
+    from huggingface_hub import snapshot_download
+    from safetensors import SafetensorError, safe_open
+    from safetensors.numpy import save_file
+    from tokenizers import Tokenizer
 
 HEAD = "wte.weight"  # The token embedding is also the output head.
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
-from common import InputError, file_errors
+from common import InputError, file_errors, require_extra
 
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST, UNUSED = range(4)
@@ -21,6 +21,7 @@ class Graph(NamedTuple):
 def digits_graph() -> Graph:
     """Alpaydin and Kaynak's handwritten digits, each joined to the five that look most like it."""
     # Only this graph needs scikit-learn, which is slow to import.
+    require_extra("examples", "sklearn")
     from sklearn.datasets import load_digits
     from sklearn.neighbors import kneighbors_graph
 

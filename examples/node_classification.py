@@ -6,6 +6,7 @@ The model and its settings are those of Kipf and Welling (ICLR 2017).
 
 import argparse
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from common import (
     IGNORED,
     InputError,
@@ -23,13 +23,17 @@ from common import (
     file_errors,
     one_line_errors,
     positive,
+    require_extra,
 )
 from graphs import SPLITS, TRAIN, UNUSED, Graph, digits_graph, load_graph
 from jax import Array
 from jax.sharding import AxisType, PartitionSpec
-from matplotlib.figure import Figure
 
 import jaxloss
+
+with suppress(ModuleNotFoundError):  # `require_extra` reports it.
+    import optax
+    from matplotlib.figure import Figure
 
 HIDDEN, DROPOUT, LEARNING_RATE, L2 = 16, 0.5, 0.01, 5e-4
 LAYOUT = jaxloss.MeshLayout(batch="nodes")
@@ -165,6 +169,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
+    require_extra("examples", "matplotlib")
     if args.devices > jax.device_count():
         raise InputError(
             f"--devices is {args.devices}, but JAX has {jax.device_count()}; "

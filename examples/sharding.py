@@ -7,21 +7,34 @@ differ. With fewer than four accelerators it uses eight simulated CPU devices.
 import argparse
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
-import optax
 from collectives import collectives_in
-from common import IGNORED, InputError, Params, State, compile_step, one_line_errors, positive
+from common import (
+    IGNORED,
+    InputError,
+    Params,
+    State,
+    compile_step,
+    one_line_errors,
+    positive,
+    require_extra,
+)
 from jax import Array, P
 from jax.sharding import AxisType, Mesh
 
 import jaxloss
 
+with suppress(ModuleNotFoundError):  # `require_extra` reports it.
+    import optax
+
+    OPTIMIZER = optax.adam(1e-2)
+
 FEATURES, HIDDEN, CLASSES_IN_USE = 32, 64, 200
-OPTIMIZER = optax.adam(1e-2)
 SPECS = {"body": P(), "head": P(None, "model")}
 
 Batch = tuple[Array, Array]
@@ -110,18 +123,19 @@ def report(name: str, run: Run, alone: Run) -> None:
         print(f"  sends     {each.kind} of {shapes}: {each.bytes:,} bytes {when}")
 
 
+@one_line_errors()
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=positive(int), default=20)
     parser.add_argument("--batch", type=positive(int), default=1024, help="rows, over all devices")
     parser.add_argument("--classes", type=positive(int), default=8192)
     args = parser.parse_args(arguments)
+    require_extra("examples")
 
     available = jax.local_devices(backend=None if jax.local_device_count() >= 4 else "cpu")
     devices = np.array(available[: 2 ** int(math.log2(len(available)))])
-    with one_line_errors():
-        if args.batch % len(devices) or args.classes % len(devices):
-            raise InputError(f"--batch and --classes must be multiples of {len(devices)} devices")
+    if args.batch % len(devices) or args.classes % len(devices):
+        raise InputError(f"--batch and --classes must be multiples of {len(devices)} devices")
     print(f"{len(devices)} devices ({devices[0].device_kind}). Figures are for one of them.")
 
     task = make_task(args.steps, args.batch, args.classes)

@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -16,7 +17,6 @@ from pydoc_data.topics import topics
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from common import (
     IGNORED,
     InputError,
@@ -28,6 +28,7 @@ from common import (
     optax_head_loss,
     positive,
     read_text,
+    require_extra,
     run_steps,
 )
 from jax import Array
@@ -35,11 +36,19 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import jaxloss
 
+with suppress(ModuleNotFoundError):  # `require_extra` reports it.
+    import optax
+
 CONTEXT, WIDTH, DROPOUT, LEARNING_RATE = 4, 128, 0.3, 1e-2
 FEWEST_WORDS = 100
 SIZES = {"steps": 400, "batch": 1024, "vocabulary": 16384, "words": None}
 # The interpreters simulate a kernel in Python, far too slowly for more.
 INTERPRETED_SIZES = {"steps": 3, "batch": 16, "vocabulary": 128, "words": 200}
+JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}\N{MONGOLIAN VOWEL SEPARATOR}"
+# Typography that leaves a word the same word.
+PLAIN_FORMS = str.maketrans(
+    {"\N{RIGHT SINGLE QUOTATION MARK}": "'", "\N{SOFT HYPHEN}": "", "\N{WORD JOINER}": ""}
+)
 
 
 def python_reference() -> str:
@@ -49,10 +58,11 @@ def python_reference() -> str:
 
 def split_words(text: str) -> list[str]:
     """Words in lower case, and runs of punctuation."""
-    plain = (
-        unicodedata.normalize("NFKC", text).lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-    )
-    return re.findall(r"\w+(?:'\w+)*|[^\w\s]+", plain)
+    plain = unicodedata.normalize("NFKC", text).lower().translate(PLAIN_FORMS)
+    # `\w` leaves out combining marks, such as the vowel signs of Indic scripts.
+    marks = "".join(char for char in set(plain) if unicodedata.category(char).startswith("M"))
+    letters = rf"\w[\w{marks}{JOINERS}]*"
+    return re.findall(rf"{letters}(?:'{letters})*|[^\w\s]+", plain)
 
 
 def encode(words: list[str], vocabulary_size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -107,7 +117,7 @@ def evaluate(
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("text", nargs="?", type=Path, help="a UTF-8 file (default: Python's language reference)")
+    add("text", nargs="?", type=Path, help="a text file (default: Python's language reference)")
     add(
         "--implementation",
         choices=["auto", "xla", "pallas", "gpu_interpret", "tpu_interpret"],
@@ -126,6 +136,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
+    require_extra("examples")
     source = args.text or "Python's language reference"
     words = split_words(read_text(args.text) if args.text else python_reference())[: args.words]
     if len(words) < FEWEST_WORDS:

@@ -1,8 +1,10 @@
-"""Reading what an example prints."""
+"""Giving an example its input, and reading what it prints."""
 
 import re
 
 import pytest
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
 
 
 def figures_after(label, output):

@@ -7,7 +7,7 @@ import gpt2
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from example_runs import error_of, figures_after
+from example_runs import ENCODINGS, error_of, figures_after
 from safetensors.numpy import save_file
 
 WIDTH, CONTEXT = 8, 16
@@ -91,10 +91,7 @@ def test_only_answers_are_labelled_each_after_the_token_before_it():
         ("config.json", "[]", "config.json is not a JSON object"),
         ("tokenizer.json", "{}", "tokenizer.json is not a tokenizer"),
         ("model.safetensors", "cut short", "model.safetensors is not a safetensors file"),
-        ("pairs.jsonl", PAIR, "at least two pairs"),
-        ("pairs.jsonl", f"{PAIR}\nsay,yes", "line 3: need one JSON object a line"),
-        ("pairs.jsonl", '{"prompt": "say", "answer": 4}', 'line 1: need an object whose "prompt"'),
-        ("pairs.jsonl", PAIR.replace("say", "say " * 15), "17 tokens, but the model takes 16"),
+        ("pairs.jsonl", PAIR + PAIR.replace("say", "say " * 15), "line 2: 17 tokens, but"),
     ],
     ids=lambda value: value[:20],
 )
@@ -103,9 +100,43 @@ def test_a_bad_file_gets_a_one_line_error(name, content, message, folder):
     assert message in error_of(finetune, *options(folder))
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_pairs_read_the_same_in_every_encoding(encoding, tmp_path):
+    path = tmp_path / "pairs.jsonl"
+    path.write_text('{"prompt": "Où?", "answer": "à Noël"}\n' + PAIR, encoding=encoding)
+    assert finetune.read_records(path) == [
+        (f"{path}, line 1", "Où?", "à Noël"),
+        (f"{path}, line 2", "say", "yes no"),
+    ]
+
+
+@pytest.fixture
+def no_download(monkeypatch):
+    monkeypatch.setattr(gpt2, "snapshot_download", lambda *_, **__: pytest.fail("downloaded"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "pairs.jsonl: No such file"),
+        ("\0\0", "pairs.jsonl is not text"),
+        (PAIR, "at least two pairs"),
+        (f"{PAIR}\nsay,yes", "line 3: need one JSON object a line"),
+        ('{"prompt": "say", "answer": 4}', 'line 1: need an object whose "prompt"'),
+        (PAIR.replace("yes", r"\ud83d"), r"line 1: a \u escape gives only half"),
+    ],
+    ids=["missing", "binary", "one pair", "not JSON", "not strings", "half an emoji"],
+)
+def test_bad_pairs_are_refused_before_any_download(content, message, tmp_path, no_download):
+    path = tmp_path / "pairs.jsonl"
+    if content is not None:
+        path.write_text(content)
+    assert message in error_of(finetune, "--pairs", path)
+
+
 def test_a_missing_folder_gets_a_one_line_error(tmp_path):
     assert "neither a folder nor a model" in error_of(finetune, "--model", tmp_path / "missing")
 
 
-def test_saving_never_overwrites_a_folder(folder):
-    assert "File exists" in error_of(finetune, *options(folder), "--save", folder)
+def test_saving_over_a_folder_is_refused_before_any_download(tmp_path, no_download):
+    assert "already exists" in error_of(finetune, "--save", tmp_path)

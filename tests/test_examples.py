@@ -1,5 +1,10 @@
 """Small runs of the language-model and graph examples, and what they say of bad input."""
 
+import gzip
+import subprocess
+import sys
+from pathlib import Path
+
 import common
 import graphs
 import node_classification
@@ -7,7 +12,7 @@ import numpy as np
 import pytest
 import train_lm
 from conftest import needs_interpreters
-from example_runs import error_of, figures_after
+from example_runs import ENCODINGS, error_of, figures_after
 
 import jaxloss
 
@@ -48,22 +53,140 @@ def test_words_do_not_depend_on_how_the_text_was_saved(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "spaced",
+    [
+        pytest.param("हिन्दी एक भाषा है", id="Hindi"),
+        pytest.param("தமிழ் மொழி", id="Tamil"),
+        pytest.param("ที่นี่ ดี", id="Thai"),
+        pytest.param("كَتَبَ الْوَلَدُ", id="Arabic"),
+        pytest.param("שָׁלוֹם עוֹלָם", id="Hebrew"),
+        pytest.param("\u1eb9\u0300k\u1ecd\u0301 n'\u1eb9\u0300", id="Yoruba"),
+        pytest.param("\U00011025\U0001102b\U00011046\U0001102b", id="Brahmi"),
+        pytest.param("می\u200cروم بیرون", id="Persian non-joiner"),
+        pytest.param("ශ්\u200dරී ලංකා", id="Sinhala joiner"),
+        pytest.param("അവന്\u200d വന്നു", id="Malayalam final joiner"),
+        pytest.param("\u182c\u1820\u1837\u180e\u1820", id="Mongolian"),
+    ],
+)
+def test_words_with_marks_and_joiners_stay_whole(spaced):
+    words = spaced.split()
+    assert train_lm.split_words(f"({spaced}),") == ["(", *words, "),"]
+
+
+@pytest.mark.parametrize(
+    ("text", "spaced"),
+    [
+        ("Don't re-run 'x_1'... it's 3.5%!", "don't re - run ' x_1 '... it's 3 . 5 %!"),
+        ("I \u2764\ufe0fit", "i \u2764\ufe0f it"),
+        ("hy\u00adphen\u2060ated", "hyphenated"),
+    ],
+)
+def test_english_is_split_into_words_and_runs_of_punctuation(text, spaced):
+    assert train_lm.split_words(text) == spaced.split()
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "é",
+        "café",
+        "£5",
+        "that was €20 in the morning",
+        "déjà vu!",
+        "¿Qué año?",
+        "Größe\nund Maß\n",
+        "Þórður á Íslandi",
+        "It\u2019s “only” €5, or £4…",
+        "# coding: cp1252\nnaïve",
+        pytest.param("plain words " * 30000 + "Œuvre", id="one accent at the end"),
+    ],
+)
+def test_a_text_reads_the_same_in_every_encoding(text, encoding, tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(text, encoding=encoding, newline="\r\n")
+    assert common.read_text(path) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_the_byte_order_mark_is_not_part_of_the_text(encoding, tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text("\ufeffहिन्दी\nभाषा", encoding=encoding, newline="\r")
+    assert common.read_text(path) == "हिन्दी\nभाषा"
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         (None, "text.txt: No such file"),
         (b" \n", "text.txt is empty"),
-        ("caf\u00e9 au lait".encode("cp1252"), "text.txt is not UTF-8"),
-        ("words".encode("utf-16-le"), "text.txt is not UTF-8"),
+        (gzip.compress(b"words " * 200, mtime=0), "it holds binary data"),
+        ("हिन्दी भाषा".encode()[:-1], "unexpected end of data at byte 28"),
+        (bytes(64), "text.txt is not text in UTF-8"),
+        ("हिन्दी भाषा".encode("utf-16-le"), "UTF-16 with a byte-order mark: it holds NUL"),
         (b"only three words", "at least 100 words, got 3"),
         (str(list(range(200))).replace(",", "").encode(), "vocabulary is empty"),
     ],
-    ids=["missing", "empty", "cp1252", "utf-16", "short", "no repeats"],
+    ids=[
+        "missing",
+        "empty",
+        "compressed",
+        "cut short",
+        "zeros",
+        "unmarked utf-16",
+        "short",
+        "no repeats",
+    ],
 )
 def test_a_bad_text_gets_a_one_line_error(content, message, tmp_path):
     text = tmp_path / "text.txt"
     if content is not None:
         text.write_bytes(content)
     assert message in error_of(train_lm, text)
+
+
+EXAMPLES_MODULES = ["chardet", "matplotlib", "optax", "sklearn", "tqdm"]
+FINETUNE_MODULES = ["huggingface_hub", "safetensors", "tokenizers"]
+
+
+def run_without(modules, example, *arguments):
+    """In a new process, since this one has already imported the modules."""
+    program = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({modules})); "
+        f"runpy.run_module({example!r}, run_name='__main__')"
+    )
+    return subprocess.run(
+        [sys.executable, "-c", program, *arguments],
+        cwd=Path(common.__file__).parent,
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize("example", ["finetune", "node_classification", "sharding", "train_lm"])
+def test_help_needs_no_extra(example):
+    result = run_without(EXAMPLES_MODULES + FINETUNE_MODULES, example, "--help")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.startswith("usage:")
+
+
+@pytest.mark.parametrize(
+    ("example", "module", "extra"),
+    [
+        ("finetune", "tokenizers", "finetune"),
+        ("finetune", "optax", "finetune"),
+        ("node_classification", "matplotlib", "examples"),
+        ("node_classification", "sklearn", "examples"),
+        ("sharding", "optax", "examples"),
+        ("train_lm", "chardet", "examples"),
+    ],
+)
+def test_a_run_without_its_extra_says_what_to_install(example, module, extra):
+    result = run_without([module], example)
+    assert result.returncode == 1
+    assert result.stderr == (
+        f'error: {module} is missing; in the jaxloss checkout, run: pip install -e ".[{extra}]"\n'
+    )
 
 
 def test_an_implementation_that_cannot_run_says_why():
