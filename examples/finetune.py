@@ -97,10 +97,6 @@ def encode_pair(record: Record, model: Gpt2) -> Pair:
     return pair
 
 
-def read_pairs(path: Path, model: Gpt2) -> list[Pair]:
-    return [encode_pair(record, model) for record in read_records(path)]
-
-
 def input_length(pairs: list[Pair]) -> int:
     """The last token of an answer is only ever a label."""
     return max(len(prompt) + len(answer) for prompt, answer in pairs) - 1

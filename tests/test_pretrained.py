@@ -20,7 +20,7 @@ def relative_error(actual, expected):
 
 def test_loss_and_head_gradient_agree_with_pytorch():
     model, params = gpt2.load(NAME)
-    pairs = finetune.read_pairs(finetune.PAIRS, model)[:4]
+    pairs = [finetune.encode_pair(r, model) for r in finetune.read_records(finetune.PAIRS)][:4]
     batch = finetune.to_batch(pairs, finetune.input_length(pairs))
 
     def loss(head, params):
