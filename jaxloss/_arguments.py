@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.export import is_symbolic_dim
 
 Checked = Array | np.ndarray
 Inputs = dict[str, Any]
@@ -69,9 +70,16 @@ def real(name: str, value: Any, shape: Sequence[int], meaning: str) -> Checked:
     return shaped(name, checked, shape, meaning)
 
 
-def shaped(name: str, value: Checked, shape: Sequence[int], meaning: str) -> Checked:
+def shaped(
+    name: str, value: Checked, shape: Sequence[int], meaning: str, mend: str = ""
+) -> Checked:
     if value.shape != tuple(shape):
-        raise ValueError(f"{name} must have shape {tuple(shape)} ({meaning}), got {value.shape}")
+        if not mend and value.shape == (*shape, 1):
+            mend = f"drop the last axis, with {name}[..., 0]"
+        raise ValueError(
+            f"{name} must have shape {tuple(shape)} ({meaning}), got {value.shape}"
+            + (mend and f"; {mend}")
+        )
     return value
 
 
@@ -102,22 +110,25 @@ def class_axes(axis: Any, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     return normalized
 
 
-def class_mask(where: Any, shape: tuple[int, ...], any_rank: bool = False) -> Inputs:
-    """`any_rank` lets NumPy's broadcasting supply leading axes."""
+def boolean(name: str, value: Any) -> Checked:
+    checked = array(name, value)
+    if checked.dtype != bool:
+        raise TypeError(f"{name} must be boolean, got {checked.dtype}")
+    return checked
+
+
+def class_mask(where: Any, shape: tuple[int, ...]) -> Inputs:
     if where is None:
         return {}
-    mask = array("where", where)
-    if mask.dtype != bool:
-        raise TypeError(f"where must be boolean, got {mask.dtype}")
-    padded = (1,) * (len(shape) - mask.ndim) + mask.shape if any_rank else mask.shape
-    if len(padded) != len(shape) or any(
-        m not in (1, s) for m, s in zip(padded, shape, strict=True)
+    mask = boolean("where", where)
+    if mask.ndim != len(shape) or any(
+        m not in (1, s) for m, s in zip(mask.shape, shape, strict=True)
     ):
         raise ValueError(
             f"where masks classes and must have shape {shape}, with size-1 axes allowed, got "
-            f"{mask.shape}" + ("" if any_rank else "; rows are masked with weights")
+            f"{mask.shape}; rows are masked with weights"
         )
-    return {"where": mask if padded == mask.shape else mask.reshape(padded)}
+    return {"where": mask}
 
 
 def options(**given: Any) -> Inputs:
@@ -140,8 +151,8 @@ def class_limit(num_classes: Any, width: int) -> Inputs:
     limit = shaped("num_classes", array("num_classes", num_classes), (), "one number")
     if limit.dtype.kind not in "iu":
         raise TypeError(f"num_classes must be an integer, got {limit.dtype}")
-    if not on_host(limit):
-        return {"num_classes": limit}
+    if not on_host(limit) or is_symbolic_dim(width):
+        return {"num_classes": jnp.asarray(limit)}
     if not 0 < limit <= width:
         raise ValueError(f"num_classes must be between 1 and the {width} columns, got {limit}")
     return {"num_classes": limit.astype(np.int32)} if limit < width else {}

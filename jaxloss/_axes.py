@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxloss._arguments import Inputs
@@ -27,23 +27,6 @@ def original_axis(rows: int, axes: tuple[int, ...]) -> int:
     """Where the classes stood among `rows` row axes, counted from the end."""
     adjacent = axes and axes == tuple(range(axes[0], axes[0] + len(axes)))
     return axes[0] - rows - 1 if adjacent else -1
-
-
-@jax.custom_jvp
-def _stored(x: Array) -> Array:
-    return lax.optimization_barrier(x)
-
-
-_stored.defjvp(lambda primals, tangents: (_stored(*primals), tangents[0]))
-
-
-def with_stored_logits(inputs: Inputs) -> Inputs:
-    """Makes every pass read the same numbers.
-
-    XLA would copy the arithmetic that made the logits into each pass, and round it differently in
-    each. A row's maximum then no longer equals its largest logit.
-    """
-    return {name: _stored(x) if name in ("logits", "teacher") else x for name, x in inputs.items()}
 
 
 def classes_last(inputs: Inputs, axes: tuple[int, ...]) -> Inputs:

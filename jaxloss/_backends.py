@@ -14,6 +14,7 @@ from jax.interpreters import batching, mlir
 
 from jaxloss._shards import Shards
 from jaxloss_kernels.cpu import CpuBackend
+from jaxloss_kernels.differentiable import DifferentiableBackend
 from jaxloss_kernels.engine import Engine
 from jaxloss_kernels.flat import Flat
 from jaxloss_kernels.tiles import Backend
@@ -52,7 +53,7 @@ class Dispatch:
 
     @property
     def plain(self) -> Engine:
-        return self._engine(XlaBackend())
+        return self._engine(DifferentiableBackend())
 
     @property
     def prefers_gpu_kernel(self) -> bool:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxloss._arguments import Inputs, choice
-from jaxloss._axes import WIDE, classes_last, original_axis, with_stored_logits
+from jaxloss._axes import WIDE, classes_last, original_axis
 from jaxloss._backends import IMPLEMENTATIONS, Dispatch, Implementation
 from jaxloss._distribute import distribute
 from jaxloss._evaluate import evaluate
@@ -18,6 +18,7 @@ from jaxloss._rules import (
     Loss,
 )
 from jaxloss._shards import Shards
+from jaxloss._stored import as_stored
 from jaxloss_kernels.arithmetic.cross_entropy import CrossEntropy
 from jaxloss_kernels.arithmetic.objective import Objective
 from jaxloss_kernels.head import Head
@@ -47,7 +48,7 @@ def run(call: Call, inputs: Inputs) -> Any:
     """The loss, with the entropy or the `RowStats` beside it if the objective has them."""
     transposed = call.head.transposed if call.head else frozenset()
     with jax.named_scope("jaxloss"):
-        inputs = classes_last(with_stored_logits(inputs), call.axes)
+        inputs = classes_last(as_stored(inputs), call.axes)
         return distribute(partial(_on_device, call), inputs, call.layout, transposed)
 
 

@@ -7,6 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxloss import _arguments as check
+from jaxloss_kernels.product import nan_where
 
 
 def clip_gradient(x: ArrayLike, bound: ArrayLike) -> Array:
@@ -39,7 +40,7 @@ def _forward(x: Array, bound: Array) -> tuple[Array, Array]:
 
 def _backward(bound: Array, cotangent: Array) -> tuple[Array, None]:
     bound = bound.astype(cotangent.dtype)
-    return jnp.where(bound >= 0, jnp.clip(cotangent, -bound, bound), jnp.nan), None
+    return nan_where(~(bound >= 0), jnp.clip(cotangent, -bound, bound)), None
 
 
 _clip.defvjp(_forward, _backward)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
 from jaxloss import _arguments as check
@@ -44,7 +45,8 @@ def cross_entropy(
 
     Args:
         logits: Scores of any rank. Every axis but `axis` indexes rows.
-        labels: Integer class ids of the rows' shape, or floating targets of the logits' shape.
+        labels: Integer class ids of the rows' shape, or floating or boolean targets of the logits'
+            shape.
         axis: The class axis. Several are read as one, flattened in the order given.
         where: False for classes that are absent. Has the logits' rank; size-1 axes broadcast.
         weights: One per row, boolean or numeric. A row with weight 0 is dropped.
@@ -101,12 +103,18 @@ def either_labels(
     if classes == 0:
         raise ValueError(f"{name} must have at least one class, got shape {scores.shape}")
     checked = check.array("labels", labels)
+    if checked.dtype == bool and checked.shape == scores.shape:
+        checked = checked.astype(scores.dtype)
     if check.is_floating(checked):
         return _labels.dense_targets(checked, scores.shape, axes, inputs)
-    return _labels.class_ids(checked, row_shape(scores.shape, axes), classes, ignore_index, inputs)
+    rows, mend = (
+        row_shape(scores.shape, axes),
+        _labels.mend_for_ids(checked.shape, scores.shape, axes),
+    )
+    return _labels.class_ids(checked, rows, classes, ignore_index, inputs, mend)
 
 
 def objective_for(classes: int, return_stats: bool, dense: bool = False) -> CrossEntropy:
-    if return_stats and classes > MOST_RANKED_CLASSES:
+    if return_stats and not is_symbolic_dim(classes) and classes > MOST_RANKED_CLASSES:
         raise ValueError(f"return_stats takes at most {MOST_RANKED_CLASSES} classes, got {classes}")
     return CrossEntropy(dense=dense, statistics=bool(return_stats))

@@ -28,8 +28,10 @@ from jaxloss._weights import (
 )
 from jaxloss_kernels.arithmetic.cross_entropy import CrossEntropy
 from jaxloss_kernels.arithmetic.objective import Measured
+from jaxloss_kernels.arithmetic.ranking import UNRANKED
 from jaxloss_kernels.engine import from_column
 from jaxloss_kernels.head import Head
+from jaxloss_kernels.product import nan_where
 from jaxloss_kernels.source import Arrays
 from jaxloss_kernels.tiles import Row, accumulator_type
 
@@ -113,5 +115,8 @@ def _row_stats(measured: Measured, weights: RowWeights) -> RowStats:
         return jnp.where(weights.real, x, 0)
 
     statistics = jax.tree.map(of_valid_rows, measured["statistics"])
-    statistics["loss"] = jnp.where(jnp.isnan(weights.scale), jnp.nan, statistics["loss"])
+    for name in ("loss", "log_prob", "logsumexp", "entropy"):
+        statistics[name] = nan_where(jnp.isnan(weights.scale), statistics[name])
+    # This marks an invalid label at any weight, since `Metrics` may be told to count its row.
+    statistics["rank"] = jnp.where(weights.mislabelled, UNRANKED, statistics["rank"])
     return lax.stop_gradient(RowStats(**statistics, weight=weights.given, valid=weights.real))

@@ -5,13 +5,16 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.export import is_symbolic_dim
 
 from jaxloss import _arguments as check
 from jaxloss._arguments import Checked, Inputs, on_host
+from jaxloss._axes import row_shape
 
 IGNORED = -1
 """In canonical labels. Any other negative value is invalid."""
 _NEGATIVE = -2
+_AS_IDS = "if they are class ids, pass labels.astype(int)"
 
 Reduction = Literal["none", "sum", "mean"]
 
@@ -52,18 +55,37 @@ def _known_to_count(inputs: Inputs) -> Any:
 def dense_targets(
     labels: Checked, shape: tuple[int, ...], axes: tuple[int, ...], inputs: Inputs
 ) -> Inputs:
-    check.shaped("labels", labels, shape, "floating labels are dense targets, one per logit")
+    rows = row_shape(shape, axes)
+    mend = _AS_IDS if labels.shape in (rows, (*rows, 1)) else ""
+    check.shaped("labels", labels, shape, "floating labels are dense targets, one per logit", mend)
     if on_host(labels) and ((labels < 0).any(axes) & _known_to_count(inputs)).any():
         raise ValueError(f"labels as dense targets must not be negative, got {np.nanmin(labels)}")
     return {"targets": labels}
 
 
+def mend_for_ids(given: tuple[int, ...], scores: tuple[int, ...], axes: tuple[int, ...]) -> str:
+    """What was likely meant by integer labels of the shape `given`, if that is wrong."""
+    if given == scores:
+        return "for one-hot targets, pass labels.astype(float)"
+    for axis in range(len(scores)):
+        if given == row_shape(scores, (axis,)):
+            return f"if the classes are on axis {axis}, pass axis={axis}"
+    if len(axes) == 1 and given == (*scores[: axes[0]], 1, *scores[axes[0] + 1 :]):
+        return f"drop the class axis, with labels.squeeze({axes[0]})"
+    return ""
+
+
 def class_ids(
-    labels: Checked, rows: tuple[int, ...], classes: int, ignore_index: Any, inputs: Inputs
+    labels: Checked,
+    rows: tuple[int, ...],
+    classes: int,
+    ignore_index: Any,
+    inputs: Inputs,
+    mend: str = "",
 ) -> Inputs:
     if labels.dtype.kind not in "iu":
-        raise TypeError(f"labels must be integer class ids here, got {labels.dtype}")
-    check.shaped("labels", labels, rows, "integer labels are class ids, one per row")
+        raise TypeError(f"labels must be integer class ids here, got {labels.dtype}; {_AS_IDS}")
+    check.shaped("labels", labels, rows, "integer labels are class ids, one per row", mend)
     if ignore_index is not None and type(ignore_index) is not int:
         ignore_index = check.shaped(
             "ignore_index", check.array("ignore_index", ignore_index), (), "one number"
@@ -76,6 +98,8 @@ def class_ids(
     if not on_host(labels):
         return {"label": _canonical_on_device(labels, ignore_index)}
     label = _canonical(labels, ignore_index, np)
+    if is_symbolic_dim(classes):
+        return {"label": label}
     if "num_classes" in inputs and on_host(inputs["num_classes"]):
         classes = int(inputs["num_classes"])
     invalid = ((label == _NEGATIVE) | (label >= classes)) & _known_to_count(inputs)

@@ -1,6 +1,7 @@
 """Naming the mesh axes that split a call."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,20 +27,23 @@ class MeshLayout:
     """
 
     # Compared by meaning: JAX holds `P("a", "b")` equal to `("a", "b")`, which splits one axis.
-    batch: str | AxisNames | PartitionSpec | None = field(default=None, compare=False)
-    classes: str | AxisNames | None = field(default=None, compare=False)
+    batch: str | Sequence[str] | PartitionSpec | None = field(default=None, compare=False)
+    classes: str | Sequence[str] | None = field(default=None, compare=False)
     _rows: tuple[AxisNames, ...] = field(init=False, repr=False)
     _classes: AxisNames = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        for name in ("batch", "classes"):
+            if isinstance(names := getattr(self, name), list):
+                object.__setattr__(self, name, tuple(names))
         entries = self.batch if isinstance(self.batch, PartitionSpec) else [self.batch]
         rows = [axis_names(entry, "batch") for entry in entries]
         while rows and not rows[-1]:
             rows.pop()
         object.__setattr__(self, "_rows", tuple(rows))
         object.__setattr__(self, "_classes", axis_names(self.classes, "classes"))
-        names = [*sum(rows, ()), *self._classes]
-        if len(set(names)) < len(names):
+        used = [*sum(rows, ()), *self._classes]
+        if len(set(used)) < len(used):
             raise ValueError(
                 f"a mesh axis can split only one array axis, got batch={self.batch!r} and "
                 f"classes={self.classes!r}"
@@ -80,7 +84,7 @@ class PlacedLayout(MeshLayout):
 def axis_names(entry: Any, argument: str = "a PartitionSpec's entry") -> AxisNames:
     names = () if entry is None else (entry,) if isinstance(entry, str) else entry
     if type(names) is not tuple or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{argument} must name mesh axes with a string or a tuple, got {entry!r}")
+        raise TypeError(f"{argument} must name mesh axes with a string or several, got {entry!r}")
     return names
 
 

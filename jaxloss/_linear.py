@@ -3,6 +3,7 @@
 from typing import Any, Literal, get_args
 
 from jax import lax
+from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 
 from jaxloss import _arguments as check
@@ -134,6 +135,11 @@ def projection(
     width = head.shape[0 if transposed else 1]
     if width == 0:
         raise ValueError(f"{names[1]} must have at least one class, got shape {head.shape}")
+    if any(map(is_symbolic_dim, head.shape)):
+        raise ValueError(
+            f"{names[1]} must have a fixed shape, from which its tiles are planned, got "
+            f"{head.shape}; export with symbolic rows only, or call the loss on `hidden @ head`"
+        )
     inputs = {names[0]: hidden, names[1]: head}
     if bias is not None:
         checked = check.floating(names[2], bias)

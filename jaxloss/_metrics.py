@@ -18,6 +18,8 @@ from jaxloss._layout import MeshLayout, checked_layout
 from jaxloss._shards import Shards
 from jaxloss._stats import RowStats
 from jaxloss._wide_sums import add_counts, add_sums, count_value, group_totals, sum_value, widen
+from jaxloss_kernels.arithmetic.ranking import UNRANKED
+from jaxloss_kernels.product import nan_where
 
 _ANY_TOP_K, _MIXED_TOP_K = 0, -1
 _SUMS = ("weight", "loss", "correct", "top_k_correct", "label_probability")
@@ -35,7 +37,7 @@ class Metrics:
     0.5
 
     The fields, in this order, are a stored format. All but `top_k` have shape `[2]`, or
-    `[2, num_groups]`.
+    `[2, num_groups]`. Stacking by `vmap`, `scan` or `pmap` puts axes before those.
 
     Attributes:
         count: The number of rows, as uint32 words: `count[0] * 2**32 + count[1]`.
@@ -70,7 +72,7 @@ class Metrics:
         weighted: bool = True,
         layout: MeshLayout | None = None,
     ) -> Self:
-        """Scores the valid rows of one step.
+        """Scores the rows of one step. An invalid one that counts makes its group's means NaN.
 
         Args:
             stats: From a call with `return_stats=True`.
@@ -102,31 +104,38 @@ class Metrics:
         """The metrics of both sets of rows."""
         if not isinstance(other, Metrics):
             raise TypeError(f"other must be a Metrics, got {type(other).__name__}")
-        if self.count.shape != other.count.shape:
-            groups = [
-                each.count.shape[1] if each.count.ndim > 1 else None for each in (self, other)
-            ]
-            raise ValueError(f"cannot merge Metrics with num_groups={groups[0]} and {groups[1]}")
+        if self._num_groups != other._num_groups:
+            raise ValueError(
+                f"cannot merge Metrics with num_groups={self._num_groups} and {other._num_groups}"
+            )
+        stacks = np.shape(self.top_k), np.shape(other.top_k)
+        if stacks[0] != stacks[1]:
+            raise ValueError(f"cannot merge Metrics stacked to shapes {stacks[0]} and {stacks[1]}")
         return _merge(self, other)
 
+    @property
+    def _num_groups(self) -> int | None:
+        return self.count.shape[-1] if self.count.ndim > np.ndim(self.top_k) + 1 else None
+
     def compute(self) -> dict[str, Any]:
-        """The means, as NumPy scalars or one per group, and `count`. Runs on the host.
+        """The means and `count`, as NumPy values of shape `[*stack, groups]`. Runs on the host.
 
         The keys are `loss`, `perplexity`, `accuracy`, `top_k_accuracy`, `label_probability` and
         `count`. With no rows, the means are NaN.
         """
         held = jax.device_get(self)
+        stacked = np.ndim(held.top_k)
+        pairs = {name: np.moveaxis(getattr(held, name), stacked, 0) for name in ("count", *_SUMS)}
+        mixed = np.expand_dims(held.top_k, -1) < 0 if self._num_groups else held.top_k < 0
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            means = {
-                name: sum_value(getattr(held, name)) / sum_value(held.weight) for name in _SUMS
-            }
+            means = {name: sum_value(pairs[name]) / sum_value(pairs["weight"]) for name in _SUMS}
             return {
                 "loss": means["loss"],
                 "perplexity": np.exp(means["loss"]),
                 "accuracy": means["correct"],
-                "top_k_accuracy": means["top_k_correct"] * (np.nan if held.top_k < 0 else 1.0),
+                "top_k_accuracy": means["top_k_correct"] * np.where(mixed, np.nan, 1.0),
                 "label_probability": means["label_probability"],
-                "count": count_value(held.count),
+                "count": count_value(pairs["count"]),
             }
 
     def __repr__(self) -> str:
@@ -136,20 +145,24 @@ class Metrics:
             and not isinstance(leaf, jax.core.Tracer)
             for leaf in leaves.values()
         )
-        if not concrete or self.top_k.ndim:
+        if not concrete:
             return f"Metrics({', '.join(f'{name}={leaf!r}' for name, leaf in leaves.items())})"
-        values = self.compute()
-        top = f"top-{self.top_k}" if self.top_k > 0 else "top-k"
-        lines = [
-            f"loss {loss:.4g}, perplexity {perplexity:.4g}, accuracy {accuracy:.2%}, "
-            f"{top} accuracy {top_k:.2%}, label probability {probability:.4g}, count {count}"
-            for loss, perplexity, accuracy, top_k, probability, count in np.broadcast(
-                *values.values()
+        values, top_k = self.compute(), np.asarray(self.top_k)
+
+        def line(index: tuple[int, ...]) -> str:
+            loss, perplexity, accuracy, top, probability, count = (
+                value[index] for value in values.values()
             )
-        ]
-        if self.count.ndim == 1:
-            return lines[0]
-        return "\n".join(f"group {group}: {line}" for group, line in enumerate(lines))
+            stack, group = index[: top_k.ndim], index[top_k.ndim :]
+            names = [str(list(stack))] * bool(stack) + [f"group {each}" for each in group]
+            return (
+                f"{' '.join(names) + ': ' if names else ''}loss {loss:.4g}, "
+                f"perplexity {perplexity:.4g}, accuracy {accuracy:.2%}, "
+                f"top-{top_k[stack] if top_k[stack] > 0 else 'k'} accuracy {top:.2%}, "
+                f"label probability {probability:.4g}, count {count}"
+            )
+
+        return "\n".join(map(line, np.ndindex(values["count"].shape)))
 
 
 def _positive(name: str, value: Any) -> int:
@@ -165,7 +178,9 @@ def _score(
 ) -> dict[str, Array]:
     def on_device(shards: Shards, rows: Inputs) -> dict[str, Array]:
         weight = rows.get("weights", jnp.ones_like(rows["loss"])).astype(jnp.float32)
-        scored = rows["valid"] & (weight != 0)
+        unsound = (rows["rank"] == UNRANKED) | jnp.isnan(rows["loss"])
+        scored = (rows["valid"] | unsound) & (weight != 0)
+        weight = nan_where(scored & unsound, jnp.where(scored, weight, 0))
         values = (
             1,
             rows["loss"],
@@ -174,7 +189,7 @@ def _score(
             jnp.exp(rows["log_prob"]),
         )
         terms = {
-            name: jnp.where(scored, weight * jnp.float32(value), 0)
+            name: weight * jnp.where(scored, jnp.float32(value), 0)
             for name, value in zip(_SUMS, values, strict=True)
         }
         terms["count"] = scored.astype(jnp.uint32)
@@ -189,6 +204,8 @@ def _score(
 
 @jax.jit
 def _merge(first: Metrics, second: Metrics) -> Metrics:
+    if first.top_k.ndim:
+        return jax.vmap(_merge)(first, second)
     agreed = jnp.where(first.top_k == second.top_k, first.top_k, _MIXED_TOP_K)
     unset = (first.top_k == _ANY_TOP_K) | (second.top_k == _ANY_TOP_K)
     return Metrics(

@@ -1,10 +1,11 @@
 """The negative log-likelihood of log-probabilities that the caller has already made."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxloss import _arguments as check
@@ -17,7 +18,9 @@ from jaxloss._labels import Reduction
 from jaxloss._layout import MeshLayout, total_classes
 from jaxloss._rules import weigh
 from jaxloss._shards import Shards
+from jaxloss._stored import rounded
 from jaxloss._weights import divisor_weight, pick_column, reduced, row_weights, with_targets
+from jaxloss_kernels.product import nan_where, product
 from jaxloss_kernels.tiles import accumulator_type
 
 
@@ -51,7 +54,24 @@ def nll_loss(
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(axes: tuple[int, ...], reduction: str, layout: MeshLayout | None, inputs: Inputs) -> Array:
-    return distribute(partial(_on_device, reduction), classes_last(inputs, axes), layout)
+    inputs = classes_last(jax.tree.map(rounded, inputs), axes)
+    return distribute(partial(_on_device, reduction), inputs, layout)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _at_label(shards: Shards, log_probs: Array, label: Array, invalid: Array) -> Array:
+    return pick_column(log_probs, label, shards)
+
+
+@_at_label.defjvp
+def _at_label_jvp(shards: Shards, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    log_probs, label, invalid = primals
+    width = log_probs.shape[-1]
+    column = lax.broadcasted_iota(jnp.int32, (1,) * label.ndim + (width,), label.ndim)
+    # An invalid label picks no column, so its NaN reaches the gradient through all of them.
+    picked = (column + shards.first_column(width) == label[..., None]) | invalid[..., None]
+    tangent = jnp.where(picked, tangents[0], 0).sum(-1)
+    return _at_label(shards, *primals), shards.sum_over_classes(tangent)
 
 
 def _on_device(reduction: str, shards: Shards, inputs: Inputs) -> Array:
@@ -63,9 +83,7 @@ def _on_device(reduction: str, shards: Shards, inputs: Inputs) -> Array:
         inputs, shards, log_probs.shape[:-1], log_probs.shape[-1], dtype, reduction
     )
     if "label" in inputs:
-        # An invalid label picks no column, so its NaN reaches the gradient through all of them.
-        poison = jnp.where(jnp.isnan(weights.scale), jnp.nan, 1).astype(log_probs.dtype)
-        likelihood = pick_column(log_probs * poison[..., None], inputs["label"], shards)
+        likelihood = _at_label(shards, log_probs, inputs["label"], jnp.isnan(weights.scale))
         likelihood = likelihood.astype(dtype)
         dropped = weights.weight == 0
     else:
@@ -73,9 +91,10 @@ def _on_device(reduction: str, shards: Shards, inputs: Inputs) -> Array:
         # Neither 0 * -inf nor a dropped row's NaN may reach the sum or its gradients.
         targets = jnp.where((weights.weight == 0)[..., None] & ~jnp.isfinite(targets), 0, targets)
         scores = jnp.where((targets == 0) & (log_probs == -jnp.inf), 0, log_probs.astype(dtype))
-        parts = jnp.stack([x.sum(-1) for x in (targets * scores, targets, jnp.minimum(targets, 0))])
+        terms = product(targets, scores), targets, jnp.minimum(targets, 0)
+        parts = jnp.stack([x.sum(-1) for x in terms])
         likelihood, mass, negative = shards.sum_over_classes(parts)
         weights, dropped = with_targets(weights, mass, negative)
-    losses = jnp.where(likelihood == jnp.inf, jnp.nan, 1) * (0 - likelihood)
+    losses = nan_where(likelihood == jnp.inf, 0 - likelihood)
     weight = divisor_weight(weights, losses, dropped)
     return reduced(weigh(losses, weights.scale, dropped), weight, inputs, shards, reduction)

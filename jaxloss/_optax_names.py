@@ -75,7 +75,10 @@ def _integer(
 ) -> Array:
     logits, ids = check.floating("logits", logits), check.array("labels", labels)
     if ids.dtype.kind not in "iu":
-        raise TypeError(f"labels must be integer class ids, got {ids.dtype}")
+        raise TypeError(
+            f"labels must be integer class ids, got {ids.dtype}; pass labels.astype(int), or for "
+            "dense targets call softmax_cross_entropy"
+        )
     axes = check.class_axes(axis, "logits", logits.shape)
     mask = _mask(where, logits.shape, axes)
     weights = None

@@ -57,15 +57,16 @@ class _Distribution:
             ratio = x / _float(softcap)
             capped, self.slope = _float(softcap) * np.tanh(ratio), np.cosh(ratio) ** -2
             self.by_softcap = np.tanh(ratio) - ratio * self.slope
-        self.by_temperature = -capped / self.temperature
-        self.z = np.where(self.present, capped / self.temperature, -np.inf)
+        top = _finite(capped.max(-1, keepdims=True, where=self.present, initial=-np.inf))
+        self.z = np.where(self.present, (capped - top) / self.temperature, -np.inf)
+        self.peak = (top / self.temperature)[..., 0]
 
         # The largest term is exactly 1. Leaving it to log1p keeps small losses accurate.
-        peak = self.z.max(-1, keepdims=True)
         others = self.present & (self.columns != self.z.argmax(-1, keepdims=True))
-        log_sum = np.log1p(np.exp(self.z - peak).sum(-1, where=others, keepdims=True))
-        self.logsumexp = (peak + log_sum)[..., 0]
-        self.log_p = np.where(self.present, self.z - peak - log_sum, -np.inf)
+        log_sum = np.log1p(np.exp(self.z).sum(-1, where=others, keepdims=True))
+        self.logsumexp = self.peak + self.z.max(-1) + log_sum[..., 0]
+        log_sum = np.where(np.isnan(x).any(-1, keepdims=True), np.nan, log_sum)
+        self.log_p = np.where(self.present, self.z - log_sum, -np.inf)
         self.p = np.exp(self.log_p)
         self.entropy = -_times(self.p, self.log_p).sum(-1)
 
@@ -74,10 +75,11 @@ class _Distribution:
         # d_log_p - p * sum(d_log_p), with 1 - p taken without cancellation.
         d_z = _times(d_log_p, -np.expm1(self.log_p)) - _times(rest, self.p)
         d_capped = d_z / self.temperature
+        by_gaps = _times(d_z, np.where(self.present, self.z, 0.0)).sum()
         return {
             "logits": _times(d_capped, self.slope),
             "softcap": _times(d_capped, self.by_softcap).sum(),
-            "temperature": _times(d_capped, self.by_temperature).sum(),
+            "temperature": -(by_gaps + _times(d_logsumexp, self.peak).sum()) / self.temperature,
         }
 
 
@@ -109,7 +111,9 @@ def _targets(labels: Any, width: int, ignore_index: int | None) -> Array:
 
 def softmax(x: Any, where: Any = None) -> Result:
     d = _Distribution(x, where)
-    return d.p, lambda cotangent: {"x": d.pull(_times(d.p, _float(cotangent)))["logits"]}
+    return d.p, lambda cotangent: {
+        "x": d.pull(_times(_times(d.present, _float(cotangent)), d.p))["logits"]
+    }
 
 
 def log_softmax(x: Any, where: Any = None) -> Result:
@@ -158,8 +162,37 @@ def cross_entropy(
             "labels": (1 - smoothing) * d_smoothed + by_target,
             "weights": d_weights * label_weights,
             "class_weights": _times(shares, d_label_weights).reshape(-1, d.columns.size).sum(0),
-            "label_smoothing": (d_smoothed * (uniform - targets)).sum(),
+            "label_smoothing": _times(uniform - targets, d_smoothed).sum(),
             "z_loss": _times(d_losses, d.logsumexp**2).sum(),
+            "denominator": rows["denominator"],
+        }
+
+    return value, pull
+
+
+@_quiet
+def nll_loss(
+    log_probs: Any,
+    labels: Any,
+    *,
+    weights: Any = 1.0,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    denominator: Any = None,
+) -> Result:
+    scores = _float(log_probs)
+    targets = _targets(labels, scores.shape[-1], ignore_index)
+    counted = targets.any(-1)
+    losses = -_times(targets, scores).sum(-1)
+    value, pull_rows = _reduce(losses, counted * _float(weights), reduction, denominator)
+
+    def pull(cotangent: Any) -> Gradients:
+        rows = pull_rows(cotangent)
+        d_losses = rows["losses"][..., None]
+        return {
+            "log_probs": -d_losses * targets,
+            "labels": -_times(d_losses * (scores != -np.inf), scores),
+            "weights": counted * rows["weights"],
             "denominator": rows["denominator"],
         }
 

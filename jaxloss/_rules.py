@@ -18,9 +18,9 @@ from jaxloss._linear_map import (
 )
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.engine import Engine
+from jaxloss_kernels.product import product, spoiled
 from jaxloss_kernels.source import Arrays, Job, Names, Source
 from jaxloss_kernels.tiles import Row
-from jaxloss_kernels.varying import vary, varying_axes
 
 Outputs = tuple[Array, ...]
 
@@ -83,31 +83,11 @@ def _row_outputs_jvp(loss: Loss, primals: Any, tangents: Any) -> Any:
     return (outputs, measured), (tangent, zero_tangents(measured))
 
 
-@jax.custom_jvp
-def _times(weights: Array, losses: Array) -> Array:
-    """A product that passes on a cotangent of 0 as 0, so a caller's `where` can mask a NaN row."""
-    return weights * losses
-
-
-@partial(_times.defjvp, symbolic_zeros=True)
-def _times_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    def pullback(factor: Array, cotangent: Array) -> Array:
-        return jnp.where((cotangent == 0) & jnp.isnan(factor), 0.0, factor * cotangent)
-
-    product = _times(*primals)
-    parts = [
-        linear_map(jnp.multiply, pullback, factor, vary(tangent, varying_axes(product)), product)
-        for factor, tangent in zip(primals[::-1], tangents, strict=True)
-        if not is_zero(tangent)
-    ]
-    return product, sum(parts[1:], parts[0])
-
-
 def weigh(losses: Array, weights: Array, dropped: Array) -> Array:
     """`weights * losses`, exactly 0 in dropped rows whatever they hold."""
     # A NaN loss poisons its weight, and with that the row's derivatives of every order.
-    poison = jnp.where(jnp.isnan(losses) & ~dropped, jnp.nan, 1.0).astype(losses.dtype)
-    return _times(weights * poison, jnp.where(dropped & ~jnp.isfinite(losses), 0.0, losses))
+    weights = spoiled(jnp.isnan(losses) & ~dropped, weights)
+    return product(weights, jnp.where(dropped & ~jnp.isfinite(losses), 0.0, losses))
 
 
 def _weighted(losses: Array, weights: Array, summed: bool) -> Array:
@@ -160,7 +140,7 @@ def _eagerly_weighted_losses_jvp(loss: Loss, summed: bool, primals: Any, tangent
 
     value, measured, gradients = differentiated_as(apart, partial(loss.dispatch, fused))(*primals)
     products = (
-        (gradients[name] * tangent.astype(value.dtype)).sum(None if summed else -1)
+        product(gradients[name], tangent.astype(value.dtype)).sum(None if summed else -1)
         for name, tangent in moving.items()
     )
     tangent = loss.dispatch.shards.sum_over_classes(sum(products))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss_kernels.differentiable import DIFFERENTIABLE
 from jaxloss_kernels.tiles import Fold, Row, Summary, merge_stacked
 from jaxloss_kernels.varying import vary, varying_axes
 
@@ -49,6 +50,5 @@ class Shards:
         slots = jnp.arange(self.class_shards).reshape(-1, *(1,) * own.ndim)
         # A sum of one-slot buffers is a gather whose derivatives are right to every order.
         everyone = self.sum_over_classes(jnp.where(slots == lax.axis_index(self.classes), own, 0))
-        return merge_stacked(
-            fold, jax.tree.unflatten(structure, jnp.unstack(everyone, axis=1)), row
-        )
+        parts = jax.tree.unflatten(structure, jnp.unstack(everyone, axis=1))
+        return merge_stacked(fold, parts, row, DIFFERENTIABLE)

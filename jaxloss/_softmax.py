@@ -10,15 +10,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxloss import _arguments as check
-from jaxloss._arguments import Inputs
-from jaxloss._axes import classes_back, classes_last, original_axis, with_stored_logits
+from jaxloss._arguments import Checked, Inputs
+from jaxloss._axes import classes_back, classes_last, original_axis
 from jaxloss._backends import IMPLEMENTATIONS, Dispatch, Implementation
 from jaxloss._distribute import distribute
 from jaxloss._layout import MeshLayout, checked_layout
 from jaxloss._linear_map import linear_map, zero_tangents
 from jaxloss._shards import Shards
+from jaxloss._stored import as_stored, rounded
 from jaxloss_kernels.arithmetic import softmax as passes
 from jaxloss_kernels.engine import Engine, Wide
+from jaxloss_kernels.product import spoiled
 from jaxloss_kernels.tiles import Math, Row
 
 Axis = int | tuple[int, ...] | None
@@ -40,8 +42,8 @@ def softmax(
     Args:
         x: Scores of any rank.
         axis: The class axis or axes. `None` means all.
-        where: False for classes that are absent, as those at `-inf` are. Broadcasts to `x`. An
-            absent class has probability 0 and gradient 0, even in a row with no other.
+        where: False for classes that are absent, as those at `-inf` are. Broadcasts against
+            `x`. An absent class has probability 0 and gradient 0, even in a row with no other.
         layout: The mesh axes that split rows and classes.
         implementation: `"auto"`, `"xla"`, `"pallas"`, `"gpu_interpret"` or `"tpu_interpret"`.
     """
@@ -71,10 +73,26 @@ def _checked(
 ) -> Array:
     x = check.array("x", x)
     x = check.floating("x", x.astype("float32") if x.dtype.kind in "biu" else x)
-    inputs = {"logits": x, **check.class_mask(where, x.shape, any_rank=True)}
+    # Counted from the end, the axes stay where they are if the mask adds leading ones.
+    from_end = [each - x.ndim for each in check.class_axes(axis, "x", x.shape)]
+    inputs = {"logits": x} if where is None else _broadcast(x, check.boolean("where", where))
+    axes = tuple(each + inputs["logits"].ndim for each in from_end)
     check.choice("implementation", implementation, IMPLEMENTATIONS)
     layout = layout and checked_layout(layout)
-    return _run(logarithmic, check.class_axes(axis, "x", x.shape), layout, implementation, inputs)
+    return _run(logarithmic, axes, layout, implementation, inputs)
+
+
+def _broadcast(x: Checked, mask: Checked) -> Inputs:
+    """As in `jax.nn`, either may be the smaller. The mask keeps its axes of size 1."""
+    try:
+        shape = jnp.broadcast_shapes(x.shape, mask.shape)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"where must broadcast against x of shape {x.shape}, got {mask.shape}"
+        ) from None
+    if mask.ndim < len(shape):
+        mask = mask.reshape((1,) * (len(shape) - mask.ndim) + mask.shape)
+    return {"logits": x if x.shape == shape else jnp.broadcast_to(x, shape), "where": mask}
 
 
 class _Normalize(NamedTuple):
@@ -100,7 +118,7 @@ def _run(
         return _normalize(how, shards.spread(wide, {})[0])[0]
 
     with jax.named_scope(kind):
-        result = distribute(on_device, classes_last(with_stored_logits(inputs), axes), layout)
+        result = distribute(on_device, classes_last(as_stored(inputs), axes), layout)
         return classes_back(result, inputs["logits"], axes)
 
 
@@ -127,16 +145,20 @@ def _normalize_jvp(how: _Normalize, primals: Any, tangents: Any) -> Any:
         output = kept[0]["logits"]
         if coarse:
             output, _ = _normalize(how, kept[0] | {"logits": output.astype(jnp.float32)})
+        # A row of NaN is set aside until the end, so that a caller can mask it.
+        unsound = jnp.isnan(output)
+        output = jnp.where(unsound, -1, output)
         absent = output == (-jnp.inf if how.logarithmic else 0)
         probability = jnp.exp(output) if how.logarithmic else output
         moving = jnp.where(absent, 0, tangent.astype(output.dtype))
         mean = how.dispatch.shards.sum_over_classes((probability * moving).sum(-1, keepdims=True))
         slope = jnp.where(absent, 0, 1) if how.logarithmic else probability
-        return (slope * (moving - mean)).astype(tangent.dtype)
+        return spoiled(unsound, slope * (moving - mean)).astype(tangent.dtype)
 
     def pullback(engine: Engine, kept: tuple[Wide, Row], cotangent: Array) -> Array:
         row_pass = passes.backward(how.logarithmic, cotangent.dtype)
-        return engine.fold_and_write(*row_pass, kept[0] | {"cotangent": cotangent}, kept[1])[1]
+        wide = kept[0] | {"cotangent": rounded(cotangent)}
+        return engine.fold_and_write(*row_pass, wide, kept[1])[1]
 
     backward = partial(how.dispatch, pullback)
     tangent = linear_map(pushforward, backward, kept, tangents[0]["logits"], result)

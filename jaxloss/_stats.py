@@ -9,7 +9,8 @@ class RowStats(NamedTuple):
     """What `return_stats=True` gives: arrays of the rows' shape, none of them differentiable.
 
     They describe the capped and tempered logits. A dense target's label is its first maximum.
-    Rows with weight 0 keep their statistics; rows that are not `valid` hold zeros.
+    Rows with weight 0 keep their statistics; ignored rows hold zeros. An invalid label has the
+    largest int32 as its `rank`, and NaN figures if its row has a weight.
 
     Attributes:
         loss: The cross-entropy without weights, smoothing or z-loss.

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxloss._arguments import OPTIONS, Inputs
 from jaxloss._labels import IGNORED
 from jaxloss._shards import Shards
+from jaxloss_kernels.product import product, spoiled
 
 
 class RowWeights(NamedTuple):
@@ -19,11 +20,12 @@ class RowWeights(NamedTuple):
     weight: Array  # with the class weights, and 0 where ignored
     real: Array  # whether the row has a valid target
     invalid: Array  # whether it must be NaN if it counts
+    mislabelled: Array  # whether its target is the reason
 
     @property
     def scale(self) -> Array:
         """The loss's multiplier. As NaN, it takes the row's gradient with it."""
-        return self.weight * jnp.where(self.invalid & (self.weight != 0), jnp.nan, 1.0)
+        return spoiled(self.invalid & (self.weight != 0), self.weight)
 
 
 def pick_column(values: Array, label: Array, shards: Shards) -> Array:
@@ -38,7 +40,7 @@ def pick_column(values: Array, label: Array, shards: Shards) -> Array:
 
 def _times(share: Array, class_weight: Array) -> Array:
     """An unseen class often has an infinite weight, which must not reach other rows."""
-    return share * jnp.where((share == 0) & ~jnp.isfinite(class_weight), 0, class_weight)
+    return product(share, jnp.where((share == 0) & ~jnp.isfinite(class_weight), 0, class_weight))
 
 
 def _target_class_weights(
@@ -49,7 +51,7 @@ def _target_class_weights(
     terms = _times(targets, lax.broadcast_to_rank(class_weights, targets.ndim))
     sums = jnp.stack([x.sum(-1) for x in (terms, jnp.minimum(terms, 0), jnp.abs(targets))])
     weighted, negative, mass = shards.sum_over_classes(sums)
-    return jnp.where(mass == 0, 1.0, weighted / jnp.where(mass == 0, 1.0, mass)), negative
+    return jnp.where(mass == 0, 1.0, divided(weighted, mass)), negative
 
 
 def row_weights(
@@ -68,11 +70,12 @@ def row_weights(
     if "num_classes" in inputs:
         faults.append((limit <= 0) | (limit > columns))
 
-    weight, real, factors = given, jnp.ones(rows, bool), [given]
+    weight, real, mislabelled, factors = given, jnp.ones(rows, bool), jnp.zeros(rows, bool), [given]
     if "label" in inputs:
         label = inputs["label"]
         real = (label >= 0) & (label < jnp.minimum(limit, columns))
         weight = jnp.where(label == IGNORED, 0.0, given)
+        mislabelled = ~real & (label != IGNORED)
     if "class_weights" in inputs:
         class_weights = inputs["class_weights"].astype(dtype)
         if "label" in inputs:
@@ -83,15 +86,17 @@ def row_weights(
         factors.append(signed)
     if reduction == "mean" and "denominator" not in inputs:
         faults += [factor < 0 for factor in factors]
-    return RowWeights(given, weight, real, reduce(jnp.logical_or, faults, ~real))
+    return RowWeights(given, weight, real, reduce(jnp.logical_or, faults, ~real), mislabelled)
 
 
 def with_targets(weights: RowWeights, mass: Array, negative: Array) -> tuple[RowWeights, Array]:
     """Takes in the sums of dense targets and of their negative parts. Also says which rows drop."""
     mass, negative = lax.stop_gradient((mass, negative))
     empty = (mass == 0) & (negative == 0)
+    real = (mass > 0) & (negative == 0)
     invalid = (weights.invalid | (negative < 0)) & ~empty
-    return weights._replace(real=mass > 0, invalid=invalid), empty | (weights.weight == 0)
+    weights = weights._replace(real=real, invalid=invalid, mislabelled=~real & ~empty)
+    return weights, empty | (weights.weight == 0)
 
 
 def divisor_weight(weights: RowWeights, losses: Array, dropped: Array) -> Array:
@@ -108,7 +113,7 @@ def divisor(weight: Array, inputs: Inputs, shards: Shards) -> Array:
 
 def divided(total: Array, by: Array) -> Array:
     """0 where `by` is 0, with a gradient of 0."""
-    return jnp.where(by == 0, 0.0, total / jnp.where(by == 0, 1.0, by))
+    return jnp.where(by == 0, 0.0, product(total, 1 / jnp.where(by == 0, 1.0, by)))
 
 
 def reduced(weighted: Array, weight: Array, inputs: Inputs, shards: Shards, how: str) -> Array:

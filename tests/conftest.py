@@ -4,11 +4,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from jaxloss_kernels.head import plan
-
 jax.config.update("jax_num_cpu_devices", 8)
-# Heads small enough to test quickly would otherwise fit one tile.
-plan.CPU_CACHED_LOGITS = 0
 
 # Every example compiles a program, so there is no deadline, and shrinking would take minutes.
 settings.register_profile(
@@ -21,7 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest.register_assert_rewrite("helpers", "cases")
+pytest.register_assert_rewrite("helpers", "cases", "derivatives")
 
 INTERPRETERS = ["gpu_interpret", "tpu_interpret"]
 needs_interpreters = pytest.mark.skipif(
@@ -48,19 +44,37 @@ def x64():
         yield
 
 
+@pytest.fixture
+def tiled(monkeypatch):
+    """Cuts a small head into class tiles on a CPU, as a large one is."""
+    monkeypatch.setattr("jaxloss_kernels.head.plan.CPU_CACHED_LOGITS", 0)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(params=["whole", "tiled"])
+def each_tiling(request):
+    if request.param == "tiled":
+        request.getfixturevalue("tiled")
+
+
 @pytest.fixture(
     params=[
         *[("xla", strategy) for strategy in (None, "speed", "memory")],
+        ("xla", "speed", "tiled"),
         # An interpreter takes seconds to compile, so each runs one strategy.
         pytest.param(("gpu_interpret", None), marks=needs_interpreters),
         pytest.param(("gpu_interpret", "speed"), marks=needs_interpreters),
         pytest.param(("tpu_interpret", None), marks=needs_interpreters),
         pytest.param(("tpu_interpret", "memory"), marks=needs_interpreters),
     ],
-    ids=lambda route: f"{route[0]}-{route[1] or 'logits'}",
+    ids=lambda route: "-".join(part or "logits" for part in route),
 )
 def route(request):
     """Logits and the fused head, on each back end."""
     from cases import Route  # only once the devices are set
 
-    return Route(*request.param)
+    if "tiled" in request.param:
+        request.getfixturevalue("tiled")
+    return Route(*request.param[:2])

@@ -137,3 +137,9 @@ def test_strict_promotion_rules_are_met():
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         for strategy in (None, "speed"):
             Route("xla", strategy).check(LOGITS.astype("bfloat16"), LABELS, **TRACED)
+
+
+def test_a_boolean_one_hot_is_a_dense_target():
+    logits, labels = logits_inputs().values()
+    loss = jaxloss.cross_entropy(logits, labels[:, None] == np.arange(11))
+    assert_close(loss, expect("cross_entropy", logits=logits, labels=labels)[0])

@@ -45,7 +45,7 @@ def test_logits_with_masks_padding_and_dropped_rows(beta, implementation):
 
 @each_beta
 @pytest.mark.parametrize("strategy", ["speed", "memory"])
-def test_heads_of_different_sizes_with_every_option(beta, strategy):
+def test_heads_of_different_sizes_with_every_option(beta, strategy, tiled):
     inputs = heads((2, 700), 2305) | {"bias": normal(3, 2305), "teacher_bias": normal(4, 2305)}
     weights = uniform(5, (2, 700)) * (uniform(6, (2, 700)) > 0.7)
     inputs["hidden"][weights == 0] = inputs["teacher_hidden"][weights == 0] = np.nan

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import normal
+from helpers import assert_close, normal
 
 import jaxloss
 
@@ -60,3 +60,23 @@ def test_a_bfloat16_dense_layer_ranks_its_own_prediction_first(shape):
 
     predictions = statistics(hidden, np.zeros(shape[0], np.int32)).prediction
     assert not statistics(hidden, predictions).rank.any()
+
+
+@each_shape
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+@pytest.mark.parametrize("normalized", [False, True])
+def test_16_bit_targets_give_the_gradient_of_stored_ones(normalized, shape, dtype):
+    teacher = normal(0, shape, scale=3.0)
+    logits = teacher + normal(1, shape, scale=0.01)
+
+    def targets(teacher):
+        return jax.nn.softmax(teacher.astype(dtype))
+
+    @jax.grad
+    def gradient(logits, targets):
+        if normalized:
+            return jaxloss.nll_loss(jaxloss.log_softmax(logits), targets)
+        return jaxloss.cross_entropy(logits, targets)
+
+    together, made = jax.jit(lambda x, t: (gradient(x, targets(t)), targets(t)))(logits, teacher)
+    assert_close(together, jax.jit(gradient)(logits, made), scale=1 / shape[0] / 64)

@@ -1,10 +1,24 @@
 """linear_cross_entropy over several chunks of rows and tiles of classes."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import IGNORED, assert_close, check, expect, head_inputs, normal, traced_options
+from helpers import (
+    IGNORED,
+    assert_close,
+    check,
+    class_ids,
+    cotangent_like,
+    expect,
+    head_inputs,
+    normal,
+    teacher_inputs,
+    traced_options,
+    without,
+)
 
 import jaxloss
 
@@ -20,13 +34,13 @@ def large_inputs(dtype=np.float32, rows=(ROWS,), ignored=0.0):
 @pytest.mark.smoke
 @each_strategy
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
-def test_sizes_that_divide_nothing(strategy, dtype):
+def test_sizes_that_divide_nothing(strategy, dtype, each_tiling):
     check("linear_cross_entropy", strategy=strategy, reduction="sum", **large_inputs(dtype))
 
 
 @each_strategy
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_tied_head_with_every_option_and_ignored_rows(strategy, reduction):
+def test_a_tied_head_with_every_option_and_ignored_rows(strategy, reduction, tiled):
     inputs = large_inputs(rows=(4, ROWS // 4), ignored=0.3)
     inputs |= {"head": inputs["head"].T, "labels": np.minimum(inputs["labels"], 2099)}
     options = traced_options((4, ROWS // 4), CLASSES)
@@ -37,7 +51,7 @@ def test_a_tied_head_with_every_option_and_ignored_rows(strategy, reduction):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("trained", ["hidden", "head", "bias"])
-def test_one_input_trained_and_the_rest_frozen(trained, reduction):
+def test_one_input_trained_and_the_rest_frozen(trained, reduction, each_tiling):
     inputs = large_inputs(jnp.bfloat16, rows=(1100,), ignored=0.05)
     check("linear_cross_entropy", [trained], reduction=reduction, **inputs)
 
@@ -106,3 +120,44 @@ def test_a_float16_loss_scale_does_not_overflow(strategy):
 def test_float16_tiles_leave_room_for_a_large_z_loss(strategy):
     inputs = head_inputs((5,), 9, np.float16, 0.0) | {"bias": np.float16([60] + [0] * 8)}
     check("linear_cross_entropy", strategy=strategy, z_loss=1.0, **inputs)
+
+
+@each_strategy
+def test_a_heavy_row_costs_the_others_no_accuracy_in_float16(strategy):
+    inputs = head_inputs((8,), 200_000, np.float16)
+    inputs |= {"head": inputs["head"] + np.float16(1), "weights": np.float32([1e4] + [1] * 7)}
+    options = {"reduction": "sum", "strategy": strategy}
+    _, gradients = check("linear_cross_entropy", **inputs, **options)
+    expected = expect("linear_cross_entropy", **inputs, **options)[1](cotangent_like(np.float32(0)))
+    errors = np.linalg.norm(gradients["hidden"] - expected["hidden"], axis=1)
+    assert (errors < 1e-3 * np.linalg.norm(expected["hidden"], axis=1)).all()
+
+
+@each_strategy
+def test_float16_tiles_hold_a_gradient_of_any_size(strategy):
+    inputs = head_inputs((5,), 9, np.float16) | {"bias": np.float16([5000] + [0] * 8)}
+    options = {"z_loss": 10.0, "denominator": 1e4, "strategy": strategy}
+    check("linear_cross_entropy", **inputs, **options)
+    teacher = teacher_inputs((5,), 9) | {"teacher_bias": np.float32([-1e6] + [0] * 8)}
+    student = without(inputs, "labels", "bias") | {"beta": 1, "denominator": 1e4}
+    check("linear_distillation_loss", **student, **teacher, strategy=strategy)
+
+
+@pytest.mark.parametrize("rows", [3, 1100])
+def test_a_hidden_size_of_zero_leaves_the_bias(rows):
+    inputs = {
+        "hidden": np.zeros((rows, 0), "f"),
+        "head": np.zeros((0, 7), "f"),
+        "bias": normal(0, 7),
+    }
+    labels = class_ids(1, rows, 7)
+    function = partial(jaxloss.linear_cross_entropy, labels=labels)
+    loss, gradients = jax.value_and_grad(lambda x: function(**x))(inputs)
+    expected, pull = expect(
+        "cross_entropy", logits=np.tile(inputs["bias"], (rows, 1)), labels=labels
+    )
+    assert_close(loss, expected)
+    assert_close(gradients["bias"], pull(1.0)["logits"].sum(0))
+    assert_close(
+        jax.jvp(lambda x: function(**x), (inputs,), (gradients,))[1], (gradients["bias"] ** 2).sum()
+    )

@@ -44,7 +44,7 @@ def test_copies_and_stored_pickles_are_the_same_layouts():
     ("arguments", "error", "message"),
     [
         ({"batch": 0}, TypeError, "batch must name mesh axes"),
-        ({"batch": ["a"]}, TypeError, "batch must name mesh axes"),
+        ({"batch": ["a", 1]}, TypeError, "batch must name mesh axes"),
         ({"batch": P(P.UNCONSTRAINED)}, TypeError, "batch must name mesh axes"),
         ({"classes": P("a")}, TypeError, "classes must name mesh axes"),
         ({"batch": ("a", "b"), "classes": "b"}, ValueError, "only one array axis"),
@@ -179,3 +179,9 @@ def test_the_classes_of_a_shard_cannot_be_padded():
 
     with pytest.raises(ValueError, match="3 classes 2 ways further"):
         on_shards(loss, in_specs=P(None, "model"), axis_names={"model"})
+
+
+def test_axis_names_may_be_lists():
+    layout = MeshLayout(batch=["replica", "data"], classes=["model"])
+    assert layout == MeshLayout(batch=("replica", "data"), classes="model")
+    assert pickle.loads(pickle.dumps(layout)) == layout

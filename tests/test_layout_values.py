@@ -156,7 +156,7 @@ def test_a_head_with_no_rows(how):
     Place(how).check("linear_cross_entropy", **head_inputs((0,), 12), bias=normal(0, 12))
 
 
-def test_shards_wide_enough_for_tiles_and_the_cpus_own_passes():
+def test_shards_wide_enough_for_tiles_and_the_cpus_own_passes(tiled):
     place = Place("parallelize", MODEL, (("model", 2),))
     place.check("linear_cross_entropy", **head_inputs((4,), 4301), label_smoothing=0.1)
     place.check("cross_entropy", **logits_inputs((4,), 4301), label_smoothing=0.1)

@@ -24,7 +24,7 @@ def test_every_option_and_gradient(return_entropy, implementation):
 
 @pytest.mark.parametrize("wrt", [["hidden"], ["hidden", "head"]], ids=["frozen", "trained"])
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-def test_several_chunks_and_tiles(dtype, wrt):
+def test_several_chunks_and_tiles(dtype, wrt, each_tiling):
     inputs = head_inputs((1500,), 2305, dtype, ignored=0.2)
     value, _ = check("linear_log_probs", wrt, return_entropy=True, **inputs)
     chex.assert_type(value, np.float32)

@@ -174,3 +174,42 @@ def test_a_wrong_call_names_the_argument(stats, argument, options):
 def test_different_numbers_of_groups_do_not_merge():
     with pytest.raises(ValueError, match="groups"):
         Metrics.empty().merge(Metrics.empty(num_groups=3))
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(("weight", "weighted"), [(1, True), (0, False)])
+@pytest.mark.parametrize("dense", [False, True])
+def test_an_invalid_label_makes_the_means_of_its_group_nan(dense, weight, weighted):
+    labels = jnp.eye(5).at[4, 0].set(-2) if dense else jnp.arange(1, 6)
+    weights = np.float32([1, 1, 1, 1, weight])
+    _, stats = jaxloss.cross_entropy(jnp.zeros((5, 5)), labels, weights=weights, return_stats=True)
+    options = {"groups": np.arange(5) // 3, "num_groups": 2}
+    figures = Metrics.from_stats(stats, weighted=weighted, **options).compute()
+    for name in MEANS:
+        np.testing.assert_array_equal(np.isnan(figures[name]), [False, True], name)
+    assert figures["count"].tolist() == [3, 2]
+    assert np.isnan(Metrics.from_stats(stats).compute()["accuracy"]) == bool(weight)
+
+
+def test_an_invalid_option_leaves_no_plausible_figure():
+    _, stats = jaxloss.cross_entropy(**INPUTS, temperature=jnp.float32(-1), return_stats=True)
+    assert np.isnan([Metrics.from_stats(stats).compute()[name] for name in MEANS]).all()
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize(
+    "stack",
+    [jax.vmap, jax.pmap, lambda f: lambda x: jax.lax.map(f, x)],
+    ids=["vmap", "pmap", "scan"],
+)
+def test_stacked_metrics_give_a_figure_each(stats, stack, grouped):
+    options = {"groups": np.arange(ROWS[1]) % 2, "num_groups": 2} if grouped else {}
+    stacked = stack(lambda stats: Metrics.from_stats(stats, **options))(stats)
+    each = [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(ROWS[0])]
+    expected = jax.tree.map(lambda *x: np.stack(x), *(metrics.compute() for metrics in each))
+    assert_figures(stacked, expected)
+    assert_figures(stacked.merge(stacked), expected | {"count": 2 * expected["count"]})
+    assert str(stacked).splitlines()[-1].endswith(str(each[-1]).splitlines()[-1])
+    assert len(str(stacked).splitlines()) == expected["count"].size
+    with pytest.raises(ValueError, match="stacked"):
+        stacked.merge(each[0])

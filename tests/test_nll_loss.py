@@ -77,3 +77,9 @@ def test_no_counted_row_gives_zero():
     loss, gradient = jax.value_and_grad(jaxloss.nll_loss)(LOGITS, np.full((2, 3), IGNORED))
     assert loss == 0
     np.testing.assert_array_equal(gradient, 0)
+
+
+def test_class_ids_read_only_their_own_column():
+    loss, gradient = row_losses(np.float32([[nan, -1], [nan, -1]]), np.int32([1, 0]))
+    assert_close(loss, [1, nan])
+    assert_close(gradient[0], [0, -1])

@@ -93,9 +93,9 @@ def test_logits(call):
     check(name, wrt, **arguments)
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(head_calls(ROWS))
-def test_heads(call):
+def test_heads(each_tiling, call):
     name, wrt, arguments = call
     check(name, wrt, **arguments)
 

@@ -43,6 +43,8 @@ CALLS = [
         for labels in ({"labels": LABELS, "where": WHERE, "num_classes": 6}, {"labels": TARGETS})
         for reduction in REDUCTIONS
     ],
+    ("nll_loss", {"log_probs": LOGITS, "labels": LABELS, "weights": WEIGHTS}),
+    ("nll_loss", {"log_probs": LOGITS, "labels": TARGETS, "denominator": 2.5}),
     ("linear_cross_entropy", HEAD | OPTIONS | {"labels": LABELS}),
     ("linear_log_probs", TIED | SHAPING | {"labels": LABELS, "num_classes": 6}),
     ("linear_log_probs", HEAD | SHAPING | {"labels": LABELS, "return_entropy": True}),

@@ -211,6 +211,28 @@ def test_export_with_a_symbolic_number_of_rows():
     assert_close(exported.call(*inputs.values()), expect("cross_entropy", **inputs)[0])
 
 
+@pytest.mark.parametrize("options", [{}, {"num_classes": 9, "label_smoothing": 0.1}], ids=str)
+def test_export_with_a_symbolic_number_of_classes(options):
+    labels = class_ids(1, 6, 9)
+    loss = partial(jaxloss.cross_entropy, labels=labels, return_stats=True, **options)
+    specs = jax.export.symbolic_args_specs((normal(0, (6, 11)),), ["_, classes"])
+    exported = jax.export.export(jax.jit(jax.value_and_grad(loss, has_aux=True)))(*specs)
+    logits = normal(0, (6, 14))
+    (value, stats), gradient = exported.call(logits)
+    expected, pull = expect("cross_entropy", logits=logits, labels=labels, **options)
+    assert_matches((value, gradient), (expected, pull(1.0)["logits"]))
+    np.testing.assert_array_equal(
+        stats.prediction, logits[:, : options.get("num_classes")].argmax(1)
+    )
+
+
+@pytest.mark.parametrize("shapes", [["_, _", "_, v", "_"], ["_, h", "h, _", "_"]], ids=str)
+def test_export_of_a_symbolic_head_says_why_not(shapes):
+    specs = jax.export.symbolic_args_specs(tuple(head_inputs().values()), shapes)
+    with pytest.raises(ValueError, match="head must have a fixed shape"):
+        jax.export.export(jax.jit(jaxloss.linear_cross_entropy))(*specs)
+
+
 @pytest.mark.parametrize("strategy", ["auto", "memory"])
 def test_export_of_the_head_with_a_symbolic_number_of_rows(strategy):
     inputs = head_inputs((9,), 2305, np.float32, 0.3)

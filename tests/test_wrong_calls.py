@@ -1,5 +1,7 @@
 """A call of the wrong shape, type or spelling fails while tracing, and names the argument."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -183,3 +185,22 @@ def test_pallas_does_not_fall_back_on_a_cpu():
 def test_a_kernel_refuses_float64(interpreter, x64):
     with pytest.raises((ValueError, TypeError), match="float64"):
         jaxloss.cross_entropy(**logits_inputs(dtype=np.float64), implementation=interpreter)
+
+
+@pytest.mark.parametrize(
+    ("name", "changed", "mend"),
+    [
+        ("cross_entropy", {"labels": integers(6, 1)}, "labels.squeeze(1)"),
+        ("linear_cross_entropy", {"labels": integers(6, 1)}, "labels[..., 0]"),
+        ("cross_entropy", {"labels": floats(6)}, "labels.astype(int)"),
+        ("cross_entropy", {"labels": floats(6, 1)}, "labels.astype(int)"),
+        ("linear_log_probs", {"labels": floats(6)}, "labels.astype(int)"),
+        ("softmax_cross_entropy_with_integer_labels", {"labels": floats(6)}, "labels.astype(int)"),
+        ("cross_entropy", {"labels": integers(6, 11)}, "labels.astype(float)"),
+        ("cross_entropy", {"logits": floats(2, 5, 4, 3), "labels": integers(2, 4, 3)}, "axis=1"),
+        ("nll_loss", {"log_probs": floats(2, 5, 4), "labels": integers(2, 4)}, "axis=1"),
+    ],
+)
+def test_a_common_slip_is_told_its_mend(name, changed, mend):
+    with pytest.raises((ValueError, TypeError), match=re.escape(mend)):
+        trace(name, **changed)

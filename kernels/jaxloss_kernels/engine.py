@@ -19,7 +19,6 @@ from jaxloss_kernels.tiles import (
     Sums,
     Write,
 )
-from jaxloss_kernels.xla import XlaBackend, label_terms, oriented
 
 Wide = dict[str, Array]
 MergeShards = Callable[[Fold, Summary, Row], Summary]
@@ -50,8 +49,7 @@ class Engine:
     one_pass: bool = False  # whether reading a row once for value and gradient pays
 
     def _label_terms(self, fold: Fold, operands: Operands) -> Sums:
-        axis = self.backend.axis if isinstance(self.backend, XlaBackend) else -1
-        terms = label_terms(fold, oriented(operands, axis), axis)
+        terms = self.backend.pick(fold, operands)
         # XLA would gather again after the kernel, and copy logits that it could have overwritten.
         return jax.lax.optimization_barrier(terms) if self.one_pass else terms
 

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss_kernels.tiles import Backend, Fold, Operands, Prepare, Summary, Write
+from jaxloss_kernels.pallas.backend import KernelBackend
+from jaxloss_kernels.tiles import Fold, Operands, Prepare, Summary, Sums, Write
 from jaxloss_kernels.varying import vary, varying_axes
+from jaxloss_kernels.xla import XlaBackend
 
 
 def _flatten(operands: Operands) -> Operands:
@@ -35,7 +37,10 @@ def _unflatten(results: Any, operands: Operands) -> Any:
 
 @dataclass(frozen=True)
 class Flat:
-    kernels: Backend
+    kernels: KernelBackend
+
+    def pick(self, fold: Fold, operands: Operands) -> Sums:
+        return XlaBackend().pick(fold, operands)
 
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         return _unflatten(self.kernels.fold(fold, _flatten(operands)), operands)

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 from jax import Array
 
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
+from jaxloss_kernels.differentiable import cleaned
 from jaxloss_kernels.engine import Engine, operands_of
 from jaxloss_kernels.tiles import Math, Row
-from jaxloss_kernels.xla import differentiable
 
 Arrays = dict[str, Array]
 Names = frozenset[str]
@@ -56,7 +56,7 @@ class Logits:
         return job.objective.measure(partial(job.engine.fold, job.arrays), job.row)
 
     def measure_plainly(self, job: Job) -> Measured:
-        wide, row, _ = differentiable(operands_of(job.arrays, job.row))
+        wide, row, _ = cleaned(operands_of(job.arrays, job.row))
         return self.measure(job._replace(arrays=wide, row=row))
 
     def pullback(

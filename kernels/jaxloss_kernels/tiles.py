@@ -22,9 +22,13 @@ def _indicator(condition: Array, like: Array) -> Array:
     return jnp.where(condition, jnp.ones((), like.dtype), jnp.zeros((), like.dtype))
 
 
-def _map_finite(function: Callable[[Array], Array], x: Array, slope: Array | float) -> Array:
+def _finite(x: Array) -> Array:
+    return jnp.maximum(x, jnp.finfo(x.dtype).min)
+
+
+def _map_finite(function: Callable[[Array], Array], x: Array) -> Array:
     absent = x == -jnp.inf
-    return jnp.where(absent, x * slope, function(jnp.where(absent, 0.0, x)))
+    return jnp.where(absent, x, function(jnp.where(absent, 0.0, x)))
 
 
 def _product(weight: Array, value: Array) -> Array:
@@ -32,10 +36,7 @@ def _product(weight: Array, value: Array) -> Array:
 
 
 class Math(NamedTuple):
-    """The functions that a back end may lack, or have a quicker form of.
-
-    The defaults are safe to differentiate to any order.
-    """
+    """The functions that a back end may lack, or have a quicker or a differentiable form of."""
 
     exp: Callable[[Array], Array] = jnp.exp
     tanh: Callable[[Array], Array] = jnp.tanh
@@ -48,8 +49,14 @@ class Math(NamedTuple):
     at_least: Callable[[Any, Any], Array] = lambda a, b: _indicator(a >= b, a - b)
     # Finite values, with 0 in the label's column.
     off_label: Callable[["Tile", Array], Array] = lambda tile, x: jnp.where(tile.is_label, 0.0, x)
-    # `function(x)`, except that -inf stays -inf, where the derivative is taken to be `slope`.
-    map_finite: Callable[[Callable[[Array], Array], Array, Any], Array] = _map_finite
+    # Raises -inf to the lowest finite number.
+    finite: Callable[[Array], Array] = _finite
+    # A finite number with the same exponential.
+    exponent: Callable[[Array], Array] = _finite
+    # `function(x)`, except that -inf stays -inf.
+    map_finite: Callable[[Callable[[Array], Array], Array], Array] = _map_finite
+    # A product of which one factor may be so large that a derivative overflows.
+    times: Callable[[Array, Array], Array] = jnp.multiply
     # A weight times a value that is at most 0, with 0 * -inf = 0.
     product: Callable[[Array, Array], Array] = _product
 
@@ -92,8 +99,8 @@ class Fold(NamedTuple):
 
     `rescale(summary, shift, row, math)` restates sums for a shift no lower than their own. It is
     None where the terms do not depend on the shift. A shift over no class is `lowest(dtype)`.
-    `at_label` gives terms that are nonzero in the label's column alone. They are gathered, so back
-    ends ignore them.
+    `at_label` gives terms that are nonzero in the label's column alone. They are picked, not
+    reduced.
     """
 
     terms: Callable[[Tile, Any], Sums]
@@ -119,7 +126,10 @@ Prepare = Callable[[Summary, Row, Math], Row]
 
 
 class Backend(Protocol):
-    """The three passes from which every function is built."""
+    """The three passes from which every function is built, and a look at the label's column."""
+
+    def pick(self, fold: Fold, operands: Operands) -> Sums:
+        """Evaluate `fold.at_label`, giving 0 where the label lies in another piece."""
 
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         """Reduce each row."""
@@ -166,8 +176,8 @@ def merge(fold: Fold, first: Summary, second: Summary, row: Row, math: Math) -> 
     return Summary(shift, jax.tree.map(jnp.add, *restated))
 
 
-def merge_stacked(fold: Fold, parts: Summary, row: Row) -> Summary:
+def merge_stacked(fold: Fold, parts: Summary, row: Row, math: Math) -> Summary:
     """`merge` for any number of summaries, stacked along their first axis."""
     shift = jax.tree.map(lambda shifts: shifts.max(0), parts.shift)
-    sums = jax.vmap(lambda part: restate(fold, part, shift, row, Math()))(parts)
+    sums = jax.vmap(lambda part: restate(fold, part, shift, row, math))(parts)
     return Summary(shift, {name: part.sum(0, dtype=part.dtype) for name, part in sums.items()})

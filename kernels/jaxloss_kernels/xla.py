@@ -17,7 +17,6 @@ from jaxloss_kernels.tiles import (
     Tile,
     Write,
     lowest,
-    presence,
 )
 
 # Before this release a CPU drops barriers ahead of fusion, the one at the start of a call too.
@@ -83,9 +82,13 @@ class XlaBackend:
     """Plain `jnp`, which XLA fuses well on accelerators."""
 
     axis: int = -1  # negative: where the caller's arrays have their classes
+    math: Math = Math()  # noqa: RUF009 (it is immutable)
+
+    def pick(self, fold: Fold, operands: Operands) -> Sums:
+        return label_terms(fold, oriented(operands, self.axis), self.axis)
 
     def fold(self, fold: Fold, operands: Operands) -> Summary:
-        tile, shift = whole_tile(oriented(operands, self.axis), Math(), self.axis), None
+        tile, shift = whole_tile(oriented(operands, self.axis), self.math, self.axis), None
         if fold.peak is not None:
             peak = fold.peak(tile)
             shift = peak.max(self.axis, initial=lowest(peak.dtype))
@@ -93,30 +96,12 @@ class XlaBackend:
         return Summary(shift, {name: x.sum(self.axis, x.dtype) for name, x in terms.items()})
 
     def write(self, write: Write, operands: Operands) -> Array:
-        values = write.values(whole_tile(oriented(operands, self.axis), Math(), self.axis))
+        values = write.values(whole_tile(oriented(operands, self.axis), self.math, self.axis))
         return jnp.moveaxis(values.astype(write.dtype), self.axis, -1)
 
     def fold_and_write(
         self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
     ) -> tuple[Summary, Array]:
         summary = self.fold(fold, operands)
-        row = prepare(summary, operands.row, Math())
+        row = prepare(summary, operands.row, self.math)
         return summary, self.write(write, operands._replace(row=row))
-
-
-def differentiable(operands: Operands) -> Operands:
-    """Operands on which JAX's own differentiation of `XlaBackend` gives the right derivatives.
-
-    NaN and +inf are zeroed, or they would leak out of dropped rows; a counted row that holds one
-    is poisoned through its weight. Masks are added, so a masked target keeps its gradient.
-    """
-    clean = {
-        name: values if name == "where" else jnp.where(values < jnp.inf, values, 0)
-        for name, values in operands.wide.items()
-    }
-    operands = operands._replace(wide=clean)
-    present = presence(whole_tile(operands, Math()))
-    if present is None:
-        return operands
-    mask = jnp.where(present, 0.0, -jnp.inf)
-    return without_mask(operands, {name: x + mask for name, x in logits_of(operands).items()})

@@ -1,12 +1,16 @@
 """Cross-entropy: its statistics, its row loss and its gradient.
 
-With `d` a logit's gap from the shift and `e = exp(d)`, a row is described by these sums:
+With `c` a logit's gap from the shift after the cap, `d = c / temperature` and `e = exp(d)`, a row
+is described by these sums:
 
     rest, ties       of e, with the leading term apart (see `normalizer`)
     label_logit      the raw logit of an integer label
-    mass, fit        of dense targets t, and of t * d; `negative` is below 0 if any t is
-    count, depth     of present classes, and of their d, for label smoothing
+    mass, fit        of dense targets t, and of t * c; `negative` is below 0 if any t is
+    count, depth     of present classes, and of their c, for label smoothing
     whole, moment    of e and of e * d, for the entropy
+
+The sums of `c` are tempered afterwards, since a logit that is masked with the lowest finite number
+would overflow at a temperature below 1.
 """
 
 from dataclasses import dataclass
@@ -17,8 +21,8 @@ from jax import Array
 
 from jaxloss_kernels.arithmetic import ranking
 from jaxloss_kernels.arithmetic.normalizer import (
+    capped_gap,
     exponential_terms,
-    finite,
     gap,
     is_present,
     logits,
@@ -26,11 +30,13 @@ from jaxloss_kernels.arithmetic.normalizer import (
     scaled_logit,
     settle,
     shift_of,
+    tempered,
     total_beyond_one,
     unscale,
     widened,
 )
 from jaxloss_kernels.arithmetic.objective import FoldClasses, Measured
+from jaxloss_kernels.differentiable import DIFFERENTIABLE
 from jaxloss_kernels.tiles import Fold, Math, Row, Shortcut, Summary, Sums, Tile
 
 # Keeps `depth` finite when classes are masked with the lowest finite number.
@@ -72,31 +78,33 @@ class CrossEntropy:
         return fold._replace(at_label=ranking.label_logit, shortcut=shortcut)
 
     def _terms(self, tile: Tile, shift: Array) -> Sums:
-        math, x, shift = tile.math, logits(tile), finite(shift)
-        distance = gap(x, shift, tile.row, math)
+        math, x, shift = tile.math, logits(tile), tile.math.finite(shift)
+        capped = capped_gap(x, shift, tile.row, math)
+        distance = tempered(capped, tile.row, math)
         exponential = math.exp(distance)
         terms = exponential_terms(tile, x, shift, exponential, "maximum" if self.dense else "label")
         if self.dense:
             targets = widened(tile, "targets")
             terms["mass"] = targets
             terms["negative"] = jnp.minimum(targets, math.constant(0.0))
-            terms["fit"] = math.product(targets, distance)
+            terms["fit"] = math.product(targets, capped)
         if "label_smoothing" in tile.row:
             terms["count"] = is_present(x, math)
-            terms["depth"] = finite(distance, math) * math.constant(1 / DEPTH_UNIT) * terms["count"]
+            terms["depth"] = math.finite(capped) * math.constant(1 / DEPTH_UNIT) * terms["count"]
         if self.entropy:
             terms["whole"] = exponential
-            terms["moment"] = exponential * finite(distance, math)
+            terms["moment"] = exponential * math.exponent(distance)
         return terms
 
     def _rescale(self, summary: Summary, shift: Array, row: Row, math: Math) -> Sums:
         old, sums = summary.sums, rescale_exponentials(summary, shift, row, math)
-        step = finite(gap(shift_of(summary), finite(shift), row, math))
+        step = math.finite(capped_gap(shift_of(summary, math), math.finite(shift), row, math))
         if self.dense:
             sums["fit"] += old["mass"] * step
         if "depth" in sums:
             sums["depth"] += old["count"] * (step * (1 / DEPTH_UNIT))
         if self.entropy:
+            step = math.exponent(tempered(step, row, math))
             factor = math.exp(step)
             sums["moment"] = factor * old["moment"] + (factor * step) * old["whole"]
             sums["whole"] = factor * old["whole"]
@@ -108,17 +116,22 @@ class CrossEntropy:
             beyond = total_beyond_one(summary)
             log_total = math.log1p(beyond)
             miss = beyond / (1 + beyond)
-            return Totals(1 + beyond, log_total, sums["mass"] * log_total - sums["fit"], miss)
-        label_gap = gap(sums["label_logit"], shift_of(summary), row, math)
+            loss = sums["mass"] * log_total - tempered(sums["fit"], row, math)
+            return Totals(1 + beyond, log_total, loss, miss)
+        label_gap = gap(sums["label_logit"], shift_of(summary, math), row, math)
+        # Neither limit is reached in a row that counts. Others may have no label, which then reads
+        # as 0, or a shortcut that failed.
+        label_gap = jnp.where(label_gap > 0, 0.0, label_gap)
+        rest = jnp.minimum(sums["rest"], LARGEST_SHORTCUT_SUM)
         # A loss is tiny only if the label's logit is the shift, and then this is `rest` exactly.
-        beyond = settle(sums["rest"] + (math.exp(label_gap) - 1), summary, empty=0.0)
+        beyond = settle(rest + (math.exp(label_gap) - 1), summary, empty=0.0)
         log_total = math.log1p(beyond)
-        miss = jnp.where(label_gap == -jnp.inf, 1 + beyond, sums["rest"]) / (1 + beyond)
+        miss = jnp.where(label_gap == -jnp.inf, 1 + beyond, rest) / (1 + beyond)
         return Totals(1 + beyond, log_total, log_total - label_gap, miss)
 
     def _logsumexp(self, summary: Summary, totals: Totals, row: Row, math: Math) -> Array:
         """0 for a row with no class, which so has no z-loss."""
-        shift = settle(shift_of(summary), summary, empty=0.0)
+        shift = settle(shift_of(summary, math), summary, empty=0.0)
         return scaled_logit(shift, row, math) + totals.log_total
 
     def _has_target(self, summary: Summary, value: Array) -> Array:
@@ -135,11 +148,12 @@ class CrossEntropy:
         """Statistics from further passes, which the compiler drops unless they are read."""
         if not self.statistics:
             return {}
-        totals = self._totals(summary, row, Math())
-        logsumexp = settle(self._logsumexp(summary, totals, row, Math()), summary, -jnp.inf)
+        math = Math()
+        totals = self._totals(summary, row, math)
+        logsumexp = settle(self._logsumexp(summary, totals, row, math), summary, -jnp.inf)
         if self.dense:
             row, label_logit = ranking.label_of_targets(fold_classes, row)
-            log_prob = gap(label_logit, shift_of(summary), row, Math()) - totals.log_total
+            log_prob = gap(label_logit, shift_of(summary, math), row, math) - totals.log_total
         else:
             label_logit, log_prob = summary.sums["label_logit"], -totals.loss
         prediction, entropy = ranking.prediction_and_entropy(fold_classes, row)
@@ -150,13 +164,12 @@ class CrossEntropy:
             "logsumexp": logsumexp,
             "entropy": entropy,
             "prediction": prediction,
-            # A row of NaN must not score as correct.
-            "rank": jnp.where(jnp.isnan(totals.total), jnp.iinfo(jnp.int32).max, rank),
+            "rank": jnp.where(jnp.isnan(totals.total), ranking.UNRANKED, rank),
         }
         return {"statistics": statistics}
 
     def outputs(self, measured: Measured, row: Row) -> tuple[Array, ...]:
-        summary, math = measured["summary"], Math()
+        summary, math = measured["summary"], DIFFERENTIABLE
         totals, sums = self._totals(summary, row, math), summary.sums
 
         def counted(value: Array) -> Array:
@@ -165,13 +178,17 @@ class CrossEntropy:
         loss = counted(totals.loss)
         if "label_smoothing" in row:
             smoothing = row["label_smoothing"]
-            uniform = totals.log_total - sums["depth"] / jnp.maximum(sums["count"], 1) * DEPTH_UNIT
+            log_total, depth = (
+                counted(self._has_target(summary, part))
+                for part in (totals.log_total, sums["depth"] / jnp.maximum(sums["count"], 1))
+            )
             # At full smoothing an absent label has no share in the target.
-            loss = -math.product(1 - smoothing, -loss)
-            loss += smoothing * counted(self._has_target(summary, uniform))
+            loss = math.product(1 - smoothing, loss) + math.product(smoothing, log_total)
+            loss -= tempered(math.product(smoothing, depth), row, math) * DEPTH_UNIT
         if "z_loss" in row:
-            logsumexp = self._has_target(summary, self._logsumexp(summary, totals, row, math))
-            loss += row["z_loss"] * counted(logsumexp) * counted(logsumexp)
+            logsumexp = self._logsumexp(summary, totals, row, math)
+            logsumexp = counted(self._has_target(summary, logsumexp))
+            loss += math.product(math.product(row["z_loss"], logsumexp), logsumexp)
         if self.entropy:
             return loss, counted(totals.log_total - sums["moment"] / totals.total)
         return (loss,)
@@ -185,9 +202,11 @@ class CrossEntropy:
         of_mass = of_target * sums["mass"] if self.dense else of_target
         of_extras = self._has_target(summary, of_loss)
         live = (of_extras != 0) | (cotangents[-1] != 0) if self.entropy else of_extras != 0
+        live &= row["counted"] != 0
         found = {
-            "live": jnp.where(live & (row["counted"] != 0), 1.0, 0.0).astype(of_loss.dtype),
-            "shift": shift_of(summary),
+            "live": jnp.where(live, 1.0, 0.0).astype(of_loss.dtype),
+            # In other rows, a shortcut's shift may be so low that the exponentials overflow.
+            "shift": jnp.where(live, shift_of(summary, math), jnp.finfo(of_loss.dtype).max),
             "pull": of_mass / totals.total,
             "miss": of_mass * totals.miss,
         }
@@ -199,13 +218,18 @@ class CrossEntropy:
             found["floor"] = spread[-1] / jnp.maximum(sums["count"], 1.0)
         if "z_loss" in row:
             logsumexp = self._logsumexp(summary, totals, row, math)
-            spread.append(of_extras * 2 * row["z_loss"] * logsumexp)
+            spread.append(of_extras * 2 * row["z_loss"] * math.finite(logsumexp))
         if self.entropy:
             spread.append(cotangents[1] * sums["moment"] / totals.total)
             found["tilt"] = -cotangents[1] / totals.total
         if spread:
             found["spread"] = sum(spread[1:], spread[0]) / totals.total
         return found
+
+    def gradient_bound(self, row: Row) -> Array:
+        terms = (jnp.abs(row[name]) for name in ("spread", "tilt", "floor") if name in row)
+        lead = row["of_target"] * row["mass"] if self.dense else row["miss"]
+        return tempered(sum(terms, jnp.abs(lead)), row, Math())
 
     def gradient(self, tile: Tile) -> Array:
         row, x = tile.row, logits(tile)
@@ -224,7 +248,7 @@ class CrossEntropy:
         if "spread" in row:
             gradient += row["spread"] * exponential
         if "tilt" in row:
-            gradient += row["tilt"] * (exponential * finite(distance))
+            gradient += row["tilt"] * (exponential * tile.math.exponent(distance))
         if "floor" in row:
             gradient -= jnp.where(x == -jnp.inf, 0.0, row["floor"])
         return jnp.where(row["live"] != 0, unscale(gradient, x, tile), 0.0)

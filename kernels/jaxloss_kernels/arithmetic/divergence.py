@@ -9,12 +9,12 @@ from jax import Array
 from jaxloss_kernels.arithmetic.normalizer import (
     SERIES_RADIUS,
     exp_excess,
-    finite,
     gap,
     logits,
     normalizer_fold,
     settle,
     shift_of,
+    tempered,
     unscale,
 )
 from jaxloss_kernels.arithmetic.objective import FoldClasses, Measured
@@ -40,20 +40,20 @@ def _distribution(tile: Tile, name: str) -> Distribution:
     x = logits(tile, name)
     log, absent = gap(x, shift, _scaling(tile.row, name), tile.math) - log_total, x == -jnp.inf
     # A low temperature can take the lowest finite logit to -inf, yet its class is present.
-    return Distribution(tile.math.exp(log), jnp.where(absent, 0.0, finite(log)), absent)
+    return Distribution(tile.math.exp(log), jnp.where(absent, 0.0, tile.math.finite(log)), absent)
 
 
-def _relative_entropy(first: Distribution, second: Distribution) -> Array:
+def _relative_entropy(first: Distribution, second: Distribution, math: Math) -> Array:
     """Terms `a log(a / b) - a + b`, which sum to KL(first ‖ second).
 
     None is negative, so a small divergence is not what is left when large terms cancel.
     """
-    ratio = first.log - second.log
+    ratio = math.exponent(first.log) - second.log
     near = jnp.abs(ratio) < SERIES_RADIUS
     term = jnp.where(
         near,
         first.probability * exp_excess(jnp.where(near, -ratio, 0.0)),
-        first.probability * (ratio - 1) + second.probability,
+        math.times(first.probability, ratio - 1) + second.probability,
     )
     return jnp.where(first.absent, second.probability, jnp.where(second.absent, jnp.inf, term))
 
@@ -70,11 +70,12 @@ class Divergence:
     def _mixture(self, student: Distribution, teacher: Distribution, math: Math) -> Distribution:
         if self.beta in (0, 1):
             return teacher if self.beta else student
+        student, teacher = (x._replace(log=math.exponent(x.log)) for x in (student, teacher))
         # Measured from the likelier of the two, the mixture can neither overflow nor vanish.
         teacher_leads = student.absent | (~teacher.absent & (teacher.log > student.log))
         top = jnp.where(teacher_leads, teacher.log, student.log)
-        other = math.exp(jnp.where(teacher_leads, student.log, teacher.log) - top)
-        other = jnp.where(student.absent | teacher.absent, 0.0, other)
+        behind = jnp.where(teacher_leads, student.log, teacher.log) - top
+        other = math.exp(jnp.where(student.absent | teacher.absent, -jnp.inf, behind))
         share = jnp.where(teacher_leads, (1 - self.beta) * (other - 1), self.beta * (other - 1))
         probability = self.beta * teacher.probability + (1 - self.beta) * student.probability
         return Distribution(probability, top + math.log1p(share), student.absent & teacher.absent)
@@ -84,9 +85,9 @@ class Divergence:
         mixture = self._mixture(student, teacher, tile.math)
         terms = {}
         if self.beta < 1:
-            terms["of_teacher"] = _relative_entropy(teacher, mixture)
+            terms["of_teacher"] = _relative_entropy(teacher, mixture, tile.math)
         if self.beta > 0:
-            terms["of_student"] = _relative_entropy(student, mixture)
+            terms["of_student"] = _relative_entropy(student, mixture, tile.math)
         return terms
 
     def _shares(self) -> dict[str, float]:
@@ -98,7 +99,7 @@ class Divergence:
         measured = {}
         for name in ("logits", "teacher"):
             summary = fold_classes(normalizer_fold(None), _scaling(row, name), only=name)
-            measured[f"{name}_shift"] = shift_of(summary)
+            measured[f"{name}_shift"] = shift_of(summary, Math())
             measured[f"{name}_log_total"] = jnp.log(settle(summary.sums["rest"], summary, 1.0))
         divergences = fold_classes(Fold(self._terms), {**row, **measured}).sums
         # A teacher with no class teaches nothing, like an all-zero target.
@@ -113,6 +114,11 @@ class Divergence:
     ) -> Row:
         scale = jnp.where((row["counted"] != 0) & (measured["taught"] != 0), cotangents[0], 0.0)
         return {**measured, "scale": scale}
+
+    def gradient_bound(self, row: Row) -> Array:
+        # No term of the relative entropy is negative, so p |log(p / m)| is at most their sum + 1.
+        slope = 1 + 2 * row["of_student"] if self.beta else 1.0
+        return tempered(jnp.abs(row["scale"]) * slope, row, Math())
 
     def gradient(self, tile: Tile) -> Array:
         student, teacher = _distribution(tile, "logits"), _distribution(tile, "teacher")

@@ -4,11 +4,12 @@ The shift is one of the row's raw logits, normally the largest, so comparisons w
 The cap and the temperature act on the distance from it, so a common offset costs no accuracy.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxloss_kernels.product import nan_where
 from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Sums, Tile, accumulator_type, presence
 
 Lead = Literal["label", "maximum"] | None
@@ -29,39 +30,42 @@ def logits(tile: Tile, name: str = "logits") -> Array:
     return values if present is None else jnp.where(present, values, -jnp.inf)
 
 
-def finite(x: Array, math: Math | None = None) -> Array:
-    """Raises -inf to the lowest finite number. A fold passes its `math` along with a whole tile."""
-    return jnp.maximum(x, (math or Math()).constant(jnp.finfo(x.dtype).min))
-
-
 def is_present(x: Array, math: Math) -> Array:
     """1.0 for a logit that takes part, 0.0 for an absent one."""
     return math.at_least(x, math.constant(jnp.finfo(x.dtype).min))
 
 
-def gap(x: Array, shift: Array, row: Row, math: Math) -> Array:
-    """How far `x` lies from a finite `shift`, once both are capped and tempered."""
-    if "softcap" not in row and "temperature" not in row:
+def capped_gap(x: Array, shift: Array, row: Row, math: Math) -> Array:
+    """How far `x` lies from a finite `shift`, once both are capped."""
+    if "softcap" not in row:
         return x - shift
-    heat: Any = 1 / row["temperature"] if "temperature" in row else 1.0
 
-    def scaled(x: Array) -> Array:
-        if "softcap" not in row:
-            return (x - shift) * heat
-        per_cap = 1 / row["softcap"]
-        distance = math.tanh(x * per_cap) - math.tanh(shift * per_cap)
+    def capped(x: Array) -> Array:
+        distance = _saturation(x, row, math) - _saturation(shift, row, math)
         # The two tanh may be compiled differently, yet the shift's own gap must be 0.
         distance -= math.at_least(0 * shift, jnp.abs(x - shift)) * math.stop_gradient(distance)
-        return distance * (row["softcap"] * heat)
+        return distance * row["softcap"]
 
-    return math.map_finite(scaled, x, math.stop_gradient(heat) if "temperature" in row else 1.0)
+    return math.map_finite(capped, x)
+
+
+def _saturation(x: Array, row: Row, math: Math) -> Array:
+    return math.tanh(math.times(x, 1 / row["softcap"]))
+
+
+def tempered(x: Array, row: Row, math: Math) -> Array:
+    return math.times(x, 1 / row["temperature"]) if "temperature" in row else x
+
+
+def gap(x: Array, shift: Array, row: Row, math: Math) -> Array:
+    """How far `x` lies from a finite `shift`, once both are capped and tempered."""
+    return tempered(capped_gap(x, shift, row, math), row, math)
 
 
 def scaled_logit(x: Array, row: Row, math: Math) -> Array:
     """A finite raw logit, capped and tempered."""
-    if "softcap" in row:
-        x = row["softcap"] * math.tanh(x / row["softcap"])
-    return x / row["temperature"] if "temperature" in row else x
+    capped = row["softcap"] * _saturation(x, row, math) if "softcap" in row else x
+    return tempered(capped, row, math)
 
 
 def unscale(gradient: Array, x: Array, tile: Tile) -> Array:
@@ -99,7 +103,7 @@ def exponential_terms(tile: Tile, x: Array, shift: Array, exponential: Array, le
 def rescale_exponentials(summary: Summary, shift: Array, row: Row, math: Math) -> Sums:
     """Restates `rest` and `ties` for a new shift, and leaves other sums as they are."""
     assert summary.shift is not None
-    old, new = finite(summary.shift), finite(shift)
+    old, new = math.finite(summary.shift), math.finite(shift)
     factor = math.exp(gap(old, new, row, math))
     sums = {**summary.sums, "rest": summary.sums["rest"] * factor}
     if "ties" in sums:
@@ -113,7 +117,7 @@ def normalizer_fold(lead: Lead) -> Fold:
     """The fold that gives a row's shift and its sum of exponentials."""
 
     def terms(tile: Tile, shift: Array) -> Sums:
-        x, shift = logits(tile), finite(shift)
+        x, shift = logits(tile), tile.math.finite(shift)
         exponential = tile.math.exp(gap(x, shift, tile.row, tile.math))
         return exponential_terms(tile, x, shift, exponential, lead)
 
@@ -130,10 +134,10 @@ def settle(value: Array, summary: Summary, empty: float) -> Array:
     """`value`, or `empty` for a row with no class, or NaN for one that holds +inf."""
     assert summary.shift is not None
     no_class = (summary.shift == -jnp.inf) & (value == value)
-    return jnp.where(no_class, empty, jnp.where(summary.shift == jnp.inf, jnp.nan, value))
+    return jnp.where(no_class, empty, nan_where(summary.shift == jnp.inf, value))
 
 
-def shift_of(summary: Summary) -> Array:
+def shift_of(summary: Summary, math: Math) -> Array:
     """The finite shift that the summary's sums were taken with."""
     assert summary.shift is not None
-    return finite(summary.shift)
+    return math.finite(summary.shift)

@@ -34,5 +34,8 @@ class Objective(Protocol):
     ) -> Row:
         """The `Tile.row` that `gradient` needs, beyond `row` itself."""
 
+    def gradient_bound(self, row: Row) -> Array:
+        """What no entry of a row's gradient exceeds. `row` includes the coefficients."""
+
     def gradient(self, tile: Tile) -> Array:
         """The cotangent of a tile of raw logits."""

@@ -5,17 +5,19 @@ from jax import Array
 
 from jaxloss_kernels.arithmetic.normalizer import (
     exponential_terms,
-    finite,
     gap,
     logits,
     shift_of,
     widened,
 )
 from jaxloss_kernels.arithmetic.objective import FoldClasses
-from jaxloss_kernels.tiles import Fold, Row, Sums, Tile
+from jaxloss_kernels.tiles import Fold, Math, Row, Sums, Tile
 
 MOST_RANKED_CLASSES = 2**24
 """Columns are counted in floating point, where float32 is exact up to here."""
+
+UNRANKED = 2**31 - 1
+"""The rank in a row that holds NaN or an invalid label, which must not score as correct."""
 
 
 def label_logit(tile: Tile) -> Sums:
@@ -41,13 +43,13 @@ def _index_of(key: Array | None) -> Array:
 
 def prediction_and_entropy(fold_classes: FoldClasses, row: Row) -> tuple[Array, Array]:
     """Both need the row's maximum, which the loss may have done without."""
-    shift = shift_of(fold_classes(Fold(_no_terms, logits), row, only="logits"))
+    shift = shift_of(fold_classes(Fold(_no_terms, logits), row, only="logits"), Math())
 
     def terms(tile: Tile, _: Array) -> Sums:
         x, top = logits(tile), tile.row["top"]
         distance = gap(x, top, tile.row, tile.math)
         exponential = tile.math.exp(distance)
-        moment = exponential * finite(distance, tile.math)
+        moment = exponential * tile.math.exponent(distance)
         return {"moment": moment, **exponential_terms(tile, x, top, exponential, "maximum")}
 
     fold = Fold(terms, peak=lambda tile: _first_maximum_key(tile, logits(tile)))
@@ -60,12 +62,12 @@ def rank(fold_classes: FoldClasses, row: Row, label_logit: Array) -> Array:
     """How many classes come before the label, with ties going to the lower index."""
 
     def terms(tile: Tile, _: None) -> Sums:
-        math, x, mark = tile.math, finite(logits(tile), tile.math), tile.row["mark"]
+        math, x, mark = tile.math, tile.math.finite(logits(tile)), tile.row["mark"]
         earlier = math.greater(tile.row["label"].astype(x.dtype), tile.column.astype(x.dtype))
         ahead = jnp.maximum(math.greater(x, mark), math.at_least(x, mark) * earlier)
         return {"rank": ahead}
 
-    summary = fold_classes(Fold(terms), {**row, "mark": finite(label_logit)}, only="logits")
+    summary = fold_classes(Fold(terms), {**row, "mark": Math().finite(label_logit)}, only="logits")
     return summary.sums["rank"].astype(jnp.int32)
 
 

@@ -30,9 +30,12 @@ class RowPass(NamedTuple):
 def normalizer(summary: Summary, row: Row, math: Math) -> Row:
     """What `normalized` needs to know of a row."""
     if "ties" in summary.sums:
-        return {"shift": shift_of(summary), "log_total": math.log1p(total_beyond_one(summary))}
+        return {
+            "shift": shift_of(summary, math),
+            "log_total": math.log1p(total_beyond_one(summary)),
+        }
     # The sum is at least 1, which absorbs the addend, unless the row has no class.
-    return {"shift": shift_of(summary), "share": 1 / (summary.sums["rest"] + 1e-30)}
+    return {"shift": shift_of(summary, math), "share": 1 / (summary.sums["rest"] + 1e-30)}
 
 
 def normalized(tile: Tile) -> Array:
@@ -55,6 +58,11 @@ def forward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
     return RowPass(fold, normalizer, write)
 
 
+def _scaled(probability: Array, cotangent: Array) -> Array:
+    """Their product, which is 0 in a row of NaN that the caller has masked."""
+    return jnp.where(cotangent == 0, 0.0, probability * cotangent)
+
+
 def backward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
     """Reads `cotangent`, and as `logits` either the forward pass's output or its input."""
 
@@ -66,7 +74,7 @@ def backward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
     def terms(tile: Tile, _: None) -> Sums:
         output = normalized(tile)
         incoming = cotangent(tile, output)
-        return {"pull": incoming if logarithmic else incoming * output}
+        return {"pull": incoming if logarithmic else _scaled(output, incoming)}
 
     def unguarded_terms(tile: Tile, _: None) -> Sums:
         output = normalized(tile)
@@ -82,10 +90,12 @@ def backward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
         output, pull = normalized(tile), tile.row["pull"]
         incoming = cotangent(tile, output)
         if not logarithmic:
-            return output * (incoming - pull)
+            return _scaled(output, incoming - pull)
         # For a probability near 1, subtracting 1 first leaves the small difference intact.
-        near_one = (incoming - pull) - pull * (output + exp_excess(output))
-        return jnp.where(output > -SERIES_RADIUS, near_one, incoming - pull * tile.math.exp(output))
+        near = jnp.maximum(output, -SERIES_RADIUS)
+        near_one = (incoming - pull) - pull * (near + exp_excess(near))
+        elsewhere = incoming - _scaled(tile.math.exp(output), pull)
+        return jnp.where(output > -SERIES_RADIUS, near_one, elsewhere)
 
     def unguarded_gradient(tile: Tile) -> Array:
         return normalized(tile) * (widened(tile, "cotangent") - tile.row["pull"])

@@ -70,8 +70,7 @@ class CpuBackend(XlaBackend):
         terms, holds, stand_in = fold.shortcut
         shift = None if stand_in is None else label_terms(fold, operands, self.axis)[stand_in]
         attempt = self._reduce(Fold(terms), operands, shift)
-        held = holds(attempt, operands.row).all()
-        return _unless(held, attempt, lambda: self._reduce(fold, operands))
+        return _unless(holds(attempt, operands.row), attempt, lambda: self._reduce(fold, operands))
 
     def write(self, write: Write, operands: Operands) -> Array:
         logits, operands = operands.wide["logits"], _rounded(operands)
@@ -107,7 +106,7 @@ class CpuBackend(XlaBackend):
         quick = fold if fold.shortcut is None else Fold(fold.shortcut.terms)
         summary, result = chain(quick, write._replace(values=write.unguarded))
         if fold.shortcut is not None:
-            held = jnp.isfinite(lax.index_in_dim(result, 0, self.axis)).all()
+            held = jnp.isfinite(lax.index_in_dim(result, 0, self.axis))
             result = _unless(held, result, lambda: chain(fold, write)[1])
         return summary, jnp.moveaxis(result, self.axis, -1)
 
@@ -173,8 +172,22 @@ def _rounded(operands: Operands) -> Operands:
 
 
 def _unless(held: Array, attempt: Result, redo: Callable[[], Result]) -> Result:
-    """Under vmap a cond would run both branches, while this loop still runs only if needed."""
-    return lax.while_loop(lambda s: ~s[0], lambda s: (s[0] | True, redo()), (held, attempt))[1]
+    """`attempt` in the rows where it `held`, so that their bits do not depend on the others."""
+
+    def mend(state: tuple[Array, Result]) -> tuple[Array, Result]:
+        return state[0] | True, jax.tree.map(partial(jnp.where, held), state[1], redo())
+
+    # Unlike a cond, a loop passes the attempt on without copying it.
+    return lax.while_loop(lambda state: ~state[0], mend, (_everywhere(held), attempt))[1]
+
+
+@jax.custom_batching.custom_vmap
+def _everywhere(held: Array) -> Array:
+    """One answer for a whole `vmap`, since `checkify` refuses a loop whose condition is mapped."""
+    return held.all()
+
+
+_everywhere.def_vmap(lambda size, is_batched, held: (_everywhere(held), False))
 
 
 def _is_small(logits: Array) -> bool:

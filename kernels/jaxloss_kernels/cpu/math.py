@@ -1,7 +1,6 @@
 """Forms of the tile primitives that XLA's CPU compiler runs quickly."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jaxloss_kernels.tiles import Math, Tile
 
 # Adding this to a float32 rounds it to an integer, which then stands in the low bits.
 _ROUNDER = np.float32(1.5 * 2**23)
+_NAN_BITS = np.float32(np.nan).view(np.uint32)
 # Of (2**f - 1) / f for |f| <= 1/2, highest power first. exp is then within 7e-6.
 _EXP2_COEFFICIENTS = (9.582853e-3, 5.5906425e-2, 2.40240986e-1, 6.93124193e-1)
 
@@ -28,18 +28,24 @@ def without_selects(label: Array | None, zero: Array) -> Math:
         assert label is not None
         return x * jnp.minimum(jnp.abs(tile.column - label.astype(x.dtype)), one)
 
-    def map_finite(function: Callable[[Array], Array], x: Array, slope: Any) -> Array:
-        bounded = jnp.maximum(x, least)
+    def finite(x: Array) -> Array:
+        return jnp.maximum(x, least)
+
+    def map_finite(function: Callable[[Array], Array], x: Array) -> Array:
+        bounded = finite(x)
         return function(bounded) + (x - bounded)
 
     def product(weight: Array, value: Array) -> Array:
-        return weight * jnp.maximum(value, least / (one - greater(jnp.abs(weight), zero)))
+        # With a weight, the floor overflows to -inf.
+        return weight * jnp.maximum(value, least * (one + greater(jnp.abs(weight), zero)))
 
     return Math(
         constant=lambda value: zero + value,
         greater=greater,
         at_least=lambda a, b: one - greater(b, a),
         off_label=off_label,
+        finite=finite,
+        exponent=finite,
         map_finite=map_finite,
         product=product,
     )
@@ -59,5 +65,5 @@ def exp_for_bfloat16(x: Array) -> Array:
 def to_bfloat16(x: Array) -> Array:
     """Rounds float32 to nearest, with ties away from zero, in fewer instructions than XLA."""
     # A NaN with all its low bits set would carry into the sign.
-    bits = lax.bitcast_convert_type(jnp.where(x == x, x, jnp.nan), jnp.uint32)
+    bits = jnp.where(x == x, lax.bitcast_convert_type(x, jnp.uint32), _NAN_BITS)
     return lax.bitcast_convert_type(((bits + 0x8000) >> 16).astype(jnp.uint16), jnp.bfloat16)

@@ -51,7 +51,7 @@ class Work(NamedTuple):
     read_sizes: tuple[int, ...]  # bytes per element of each full-sized operand
     write_size: int  # 0 if nothing is written
     folds: bool
-    operations: int  # on each element, in the longer of the fold and the write
+    operations: int  # on each element
     has_clusters: bool
 
 
@@ -81,7 +81,8 @@ def choose_plan(work: Work) -> Plan:
         shelves = ceil_div(count * length * sum(work.read_sizes), _SHELF_BYTES)
         shelved = work.write_size > 0 and shelves <= most_blocks
         to_fill_device = min(blocks, ceil_div(_BUSY_BLOCKS, work.rows))
-        wanted = max(shelves if work.write_size else 1, to_fill_device)
+        # Also with nothing to shelve, so that a value has the same bits as beside its gradient.
+        wanted = max(shelves, to_fill_device)
         blocks = min(_power_of_two_from(wanted), most_blocks)
     lanes = _BLOCK * blocks
     steps = ceil_div(count, lanes * most_runs)

@@ -14,25 +14,29 @@ from jax import Array, lax
 
 from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head.bits import from_bits, to_bits
+from jaxloss_kernels.head.float16 import float16_gain
 from jaxloss_kernels.head.projection import ClassTile, scan_tiles
 from jaxloss_kernels.head.setup import Setup
 from jaxloss_kernels.head.sweep import Sweep
 from jaxloss_kernels.source import Arrays, Names
 from jaxloss_kernels.tiles import Math, Row
 
-# What the largest cotangent is scaled to for float16 gradient tiles: just high enough that the
-# probabilities of a large vocabulary are not subnormal, to leave room for z-loss and divergences.
-FLOAT16_TILE_PEAK = 16.0
+
+def _is_float16(setup: Setup) -> bool:
+    return setup.student.operand_type(setup.hidden["logits"]) == jnp.float16
 
 
-def _gain(setup: Setup, cotangents: tuple[Array, ...]) -> Array | float:
-    """What to multiply the cotangents by, so that gradient tiles use their type's range."""
-    if setup.student.operand_type(setup.hidden["logits"]) != jnp.float16:
-        return 1.0
-    sizes = jnp.abs(jnp.stack(cotangents))
-    largest = jnp.max(sizes, where=jnp.isfinite(sizes), initial=0.0)
-    cooling = jnp.minimum(setup.job.row.get("temperature", 1.0), 1.0)
-    return jnp.where((largest > 1e-30) & (cooling > 0), FLOAT16_TILE_PEAK * cooling / largest, 1.0)
+def _with_coefficients(
+    setup: Setup, measured: Measured, row: Row, cotangents: tuple[Array, ...]
+) -> Row:
+    """The row for its gradient tiles. In float16 they are multiplied by its `gain`."""
+    objective = setup.job.objective
+    found = row | objective.coefficients(measured, row, cotangents, Math())
+    if not _is_float16(setup):
+        return found
+    gain = float16_gain(objective.gradient_bound(found))
+    raised = tuple(cotangent * gain for cotangent in cotangents)
+    return row | objective.coefficients(measured, row, raised, Math()) | {"gain": gain}
 
 
 def _class_axes(setup: Setup, wanted: Names) -> dict[str, int]:
@@ -65,11 +69,10 @@ def chunks_outside(setup: Setup, weights: Array, wanted: Names) -> tuple[Measure
     """The measurements and the gradients of the weighted sum, in the accumulators' type."""
     engine, objective, arrays, _ = setup.job
     student, chunks, axes = setup.student, setup.chunks(), _class_axes(setup, wanted)
-    gain = _gain(setup, (weights,))
-    one_pass = engine.one_pass and setup.plan.classes == student.classes
+    one_pass = engine.one_pass and setup.plan.classes == student.classes and not _is_float16(setup)
 
     def chunk_step(totals: Arrays, index: Array) -> tuple[Arrays, Any]:
-        hidden, row, weight = chunks.take((setup.hidden, setup.job.row, weights * gain), index)
+        hidden, row, weight = chunks.take((setup.hidden, setup.job.row, weights), index)
         sweep, live = setup.sweep(hidden), weight != 0
         states = _only_rows(live, hidden["logits"])
         gradient = None
@@ -79,7 +82,7 @@ def chunks_outside(setup: Setup, weights: Array, wanted: Names) -> tuple[Measure
             measured, gradient = engine.measure_with_gradient(objective, wide, row, weight, dtype)
         else:
             measured = objective.measure(sweep.fold, row)
-            row = row | objective.coefficients(measured, row, (weight,), Math())
+            row = _with_coefficients(setup, measured, row, (weight,))
 
         def tile_step(sums: Arrays, tile: ClassTile) -> tuple[Arrays, None]:
             seen = tile.view(row)
@@ -95,22 +98,18 @@ def chunks_outside(setup: Setup, weights: Array, wanted: Names) -> tuple[Measure
     totals = {name: jnp.zeros_like(arrays[name], student.dtype) for name in axes}
     totals, stacked = chunks.scan(chunk_step, totals)
     measured, own = chunks.restore(stacked)
-    return measured, {name: total / gain for name, total in (totals | own).items()}
+    return measured, totals | own
 
 
 def tiles_outside(
     setup: Setup, measured: Measured, cotangents: tuple[Array, ...], wanted: Names
 ) -> Arrays:
     """The gradients for any cotangents, in their arrays' types."""
-    _, objective, arrays, row = setup.job
+    _, _, arrays, row = setup.job
     live = reduce(jnp.logical_or, [each != 0 for each in cotangents]) & (row["counted"] != 0)
-    setup = setup._replace(job=setup.job._replace(row=row | {"counted": live}))
+    setup = setup._replace(job=setup.job._replace(row=row | {"counted": live.astype(jnp.int32)}))
     student, chunks, axes = setup.student, setup.chunks(), _class_axes(setup, wanted)
-    gain = _gain(setup, cotangents)
-    row = row | objective.coefficients(measured, row, tuple(c * gain for c in cotangents), Math())
-
-    def finished(name: str, total: Array) -> Array:
-        return (total / gain).astype(arrays[name].dtype)
+    row = _with_coefficients(setup, measured, row, cotangents)
 
     def tile_step(results: Arrays, tile: ClassTile) -> tuple[Arrays, None]:
         def chunk_step(sums: Arrays, index: Array) -> tuple[Arrays, None]:
@@ -128,7 +127,7 @@ def tiles_outside(
         }
         sums, _ = chunks.scan(chunk_step, results | fresh)
         for name, axis in axes.items():
-            piece = to_bits(finished(name, sums[name]))
+            piece = to_bits(sums[name].astype(arrays[name].dtype))
             sums[name] = lax.dynamic_update_slice_in_dim(results[name], piece, tile.start, axis)
         return sums, None
 
@@ -139,5 +138,5 @@ def tiles_outside(
     results, _ = scan_tiles(tile_step, results, student.classes, setup.plan.classes)
     if "hidden" in wanted:
         by_chunk = results["hidden"].reshape(chunks.count, chunks.size, *shape[1:])
-        results["hidden"] = finished("hidden", chunks.restore(by_chunk))
+        results["hidden"] = chunks.restore(by_chunk).astype(arrays["hidden"].dtype)
     return jax.tree.map(from_bits, results)

@@ -25,11 +25,8 @@ class Chunks:
         if self.count > 1:
             self.slot = jnp.cumsum(counted, dtype=jnp.int32) - 1
             self.used = self.slot[-1] + 1
-            slots = self.count * size
-            rows = jnp.arange(len(counted), dtype=jnp.int32)
-            target = jnp.where(counted, self.slot, slots)
-            empty = jnp.zeros_like(self.slot, shape=slots)
-            self.order = empty.at[target].set(rows, mode="drop").reshape(self.count, size)
+            order = jnp.pad(_counted_first(counted, self.slot), (0, -counted.size % size))
+            self.order = order.reshape(self.count, size)
 
     def take(self, tree: Any, index: Array | int) -> Any:
         """One chunk of each leaf. Slots past the last counted row are zero."""
@@ -43,7 +40,7 @@ class Chunks:
         """From `[count, size, ...]` back to the rows' order, with zeros in uncounted rows."""
 
         def rows_of(x: Array) -> Array:
-            x = x.reshape(-1, *x.shape[2:])
+            x = x.reshape(self.count * self.size, *x.shape[2:])
             ordered = x if self.count == 1 else _gather(x, jnp.maximum(self.slot, 0))
             return _keep(self.counted, ordered)
 
@@ -68,6 +65,15 @@ class Chunks:
             return lax.cond(index * self.size < self.used, step, skip, carry, index)
 
         return lax.scan(step_or_skip, carry, jnp.arange(self.count, dtype=jnp.int32))
+
+
+# `checkify` fails on a mapped scatter.
+@jax.custom_batching.sequential_vmap
+def _counted_first(counted: Array, slot: Array) -> Array:
+    """The rows' indices. `slot` is each counted row's place among them."""
+    rows = jnp.arange(len(counted), dtype=jnp.int32)
+    place = jnp.where(counted, slot, slot[-1] + rows - slot)
+    return jnp.zeros_like(slot).at[place].set(rows, unique_indices=True)
 
 
 def _gather(x: Array, rows: Array) -> Array:

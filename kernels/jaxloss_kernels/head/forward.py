@@ -49,7 +49,7 @@ def measure_plainly(setup: Setup) -> Measured:
 
     def stack(x: Array) -> Array:
         padding = [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding).reshape(-1, size, *x.shape[1:])
+        return jnp.pad(x, padding).reshape(-(-rows // size), size, *x.shape[1:])
 
     stacked = lax.map(measure_chunk, jax.tree.map(stack, (setup.hidden, per_row)))
     return jax.tree.map(lambda x: x.reshape(-1)[:rows], stacked)

@@ -32,14 +32,14 @@ def plan_tiles(
     keep = strategy != "memory"
     if on_cpu:
         chunk = min(CPU_ROWS, max(-(-rows // FEWEST_CHUNKS), SMALLEST_CHUNK))
+        # Tiles decide the order of a row's sum, so they must not depend on what is trained.
+        cached = keep and even_parts(rows, chunk, 16) * classes <= CPU_CACHED_LOGITS
         if frozen:
             # The kept float32 logits then take less room than the head.
             chunk = min(chunk, max(state_bytes // 8, SMALLEST_FROZEN_CHUNK))
-        chunk = even_parts(rows, chunk, 16)
-        if keep and chunk * classes <= CPU_CACHED_LOGITS:
-            return Plan(chunk, classes, keep)
-        keep &= strategy == "speed" or frozen or state_bytes >= CPU_THIN_HEAD
-        return Plan(chunk, even_parts(classes, CPU_CLASSES, 16), keep)
+        keep &= cached or strategy == "speed" or frozen or state_bytes >= CPU_THIN_HEAD
+        tile = classes if cached else even_parts(classes, CPU_CLASSES, 16)
+        return Plan(even_parts(rows, chunk, 16), tile, keep)
     if keep:
         chunk, tile = min(ACCELERATOR_ROWS, max(ACCELERATOR_LOGITS // classes, 128)), classes
     else:

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxloss_kernels.engine import from_column
 from jaxloss_kernels.head.bits import slice_along
+from jaxloss_kernels.head.float16 import against_gains
 from jaxloss_kernels.tiles import Row, accumulator_type
 
 Carry = TypeVar("Carry")
@@ -118,12 +119,20 @@ class Projection:
     ) -> dict[str, Array]:
         """What the `gradient` of a tile's logits adds to the `wanted` gradients."""
         parts, rows = {}, tuple(range(hidden.ndim - 1))
+        # A chunk's empty slots hold zeros, in their gain too.
+        gain = jnp.where(row["gain"] == 0, 1, row["gain"])[..., None] if "gain" in row else None
+
+        def unscaled(x: Array, by: Array | None) -> Array:
+            return x if by is None else x / by.astype(x.dtype)
+
         if "hidden" in wanted:
             head = self.without_padding(self._head_tile(tile), row)
-            parts["hidden"] = self._matmul(gradient, (len(rows),), head, (self.class_axis,))
+            part = self._matmul(gradient, (len(rows),), head, (self.class_axis,))
+            parts["hidden"] = unscaled(part, gain)
         if "head" in wanted:
+            hidden, common = (hidden, None) if gain is None else against_gains(hidden, gain)
             left, right = (gradient, hidden) if self.transposed else (hidden, gradient)
-            parts["head"] = self._matmul(left, rows, right, rows)
+            parts["head"] = unscaled(self._matmul(left, rows, right, rows), common)
         if "bias" in wanted:
-            parts["bias"] = gradient.astype(self.dtype).sum(rows)
+            parts["bias"] = unscaled(gradient.astype(self.dtype), gain).sum(rows)
         return parts

@@ -8,7 +8,7 @@ from jax import Array
 from jaxloss_kernels.engine import Engine, Wide, operands_of
 from jaxloss_kernels.head.plan import Plan
 from jaxloss_kernels.head.projection import ClassTile, Projection, scan_tiles
-from jaxloss_kernels.tiles import Fold, Row, Summary, merge_stacked
+from jaxloss_kernels.tiles import Fold, Math, Row, Summary, merge_stacked
 
 
 @dataclass
@@ -42,4 +42,4 @@ class Sweep:
         classes = self.projections["logits"].classes
         _, (parts, fresh) = scan_tiles(step, None, classes, self.plan.classes)
         self.kept |= fresh
-        return self.engine.joined(fold, merge_stacked(fold, parts, row), row)
+        return self.engine.joined(fold, merge_stacked(fold, parts, row, Math()), row)

@@ -38,7 +38,7 @@ def full_sized(operands: Operands) -> dict[str, Array]:
 
 
 def survey(job: Job, operands: Operands) -> tuple[Summary | None, int]:
-    """Traces the job on one element: its summary's type, and its longest callback's operations."""
+    """Traces the job on one element: its summary's type, and the operations to plan for."""
     types = jax.tree.map(lambda array: jax.ShapeDtypeStruct((), array.dtype), operands)
     wide, row, label = types
 
@@ -57,7 +57,8 @@ def survey(job: Job, operands: Operands) -> tuple[Summary | None, int]:
     summary, operations = trace(functools.partial(summarise, job.fold)) if job.fold else (None, 0)
     if prepare := job.prepare:
         row = jax.eval_shape(lambda summary, row: prepare(summary, row, Math()), summary, row)
-    if job.write is not None:
+    # A loss's fold must add in one order whether or not its gradient is written too.
+    if job.write is not None and (job.fold is None or job.fold.peak is None):
         operations = max(operations, trace(job.write.values)[1])
     shape = (len(operands.wide["logits"]), 1)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x.dtype), summary), operations

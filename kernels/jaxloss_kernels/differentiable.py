@@ -1,0 +1,90 @@
+"""The XLA back end in a form that JAX can differentiate to any order.
+
+Masks, dropped rows and probabilities of 0 meet infinite or overflowing slopes. Each is cut off by a
+select, which passes on neither tangent nor cotangent, or goes through `product`.
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss_kernels.product import product
+from jaxloss_kernels.tiles import Fold, Math, Operands, Summary, Sums, presence
+from jaxloss_kernels.xla import XlaBackend, logits_of, whole_tile, without_mask
+
+# Beyond these, exp is 0 and tanh is 1 in float64 too.
+_VANISHED, _SATURATED = -1000.0, 40.0
+
+
+def _underflows(x: Array) -> Array:
+    return x < math.log(jnp.finfo(x.dtype).tiny)
+
+
+def _exponent(x: Array) -> Array:
+    return jnp.where(_underflows(x), _VANISHED, x)
+
+
+@jax.custom_jvp
+def _finite(x: Array) -> Array:
+    """Keeps the slope of 1, which a maximum would halve at the lowest finite number."""
+    return Math().finite(x)
+
+
+_finite.defjvp(lambda primals, tangents: (_finite(*primals), tangents[0]))
+
+DIFFERENTIABLE = Math(
+    exp=lambda x: jnp.where(_underflows(x), 0, jnp.exp(_exponent(x))),
+    tanh=lambda x: jnp.tanh(jnp.where(abs(x) > _SATURATED, lax.stop_gradient(x), x)),
+    finite=_finite,
+    exponent=_exponent,
+    times=product,
+    product=product,
+)
+
+
+@dataclass(frozen=True)
+class DifferentiableBackend(XlaBackend):
+    """Takes operands that are `cleaned`."""
+
+    math: Math = DIFFERENTIABLE
+
+    def pick(self, fold: Fold, operands: Operands) -> Sums:
+        """With a select, since `checkify` fails on the scatter that a gather transposes to."""
+        tile = whole_tile(operands, self.math)
+        terms = {} if fold.at_label is None else fold.at_label(tile)
+        return {name: jnp.where(tile.is_label, x, 0).sum(-1) for name, x in terms.items()}
+
+    def fold(self, fold: Fold, operands: Operands) -> Summary:
+        if (peak := fold.peak) is not None:
+            # The shift of a row with no class must not follow its absent label.
+            fold = fold._replace(peak=lambda tile: _fixed_where(peak(tile) == -jnp.inf, peak(tile)))
+        return super().fold(fold, operands)
+
+
+def _fixed_where(condition: Array, x: Array) -> Array:
+    return jnp.where(condition, lax.stop_gradient(x), x)
+
+
+def cleaned(operands: Operands) -> Operands:
+    """The operands with zeros for what must not leak, and no slope at absent classes.
+
+    A counted row that holds NaN or +inf is spoiled through its weight instead.
+    """
+    tile = whole_tile(operands, Math())
+    counted, present = tile.row["counted"] != 0, presence(tile)
+    wide = {
+        name: jnp.where(counted & (x < jnp.inf), x, 0)
+        for name, x in operands.wide.items()
+        if name != "where"
+    }
+    # A target on an absent class keeps its gradient, so masks are added.
+    untargeted = wide["targets"] == 0 if "targets" in wide else jnp.logical_not(tile.is_label)
+    for name in logits_of(operands):
+        x = wide[name] if present is None else wide[name] + jnp.where(present, 0.0, -jnp.inf)
+        wide[name] = _fixed_where((x == -jnp.inf) & untargeted, x)
+    if "targets" in wide:
+        wide["targets"] = _fixed_where((wide["logits"] == -jnp.inf) & untargeted, wide["targets"])
+    return without_mask(operands, wide)

@@ -1,0 +1,24 @@
+"""Fitting the operands of the gradient matmuls into float16's narrow range.
+
+Each row has a gain of its own, so that a heavy row neither overflows nor pushes the others into
+the subnormal numbers. Gains are powers of two, and so round nothing.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+PEAK_EXPONENT = 15  # float16 ends just short of 2**16
+LARGEST_GAIN_EXPONENT = 60  # of a row with next to no gradient; float32 must hold its products
+
+
+def float16_gain(bound: Array) -> Array:
+    """The largest power of two that keeps values up to `bound` in range."""
+    room = jnp.minimum(PEAK_EXPONENT - jnp.frexp(bound)[1], LARGEST_GAIN_EXPONENT)
+    return jnp.ldexp(jnp.ones_like(bound), jnp.where(bound == 0, LARGEST_GAIN_EXPONENT, room))
+
+
+def against_gains(hidden: Array, gain: Array) -> tuple[Array, Array]:
+    """Hidden states that undo each row's `gain` in a sum over rows, and the gain that is left."""
+    undone = hidden.astype(gain.dtype) / gain
+    common = float16_gain(jnp.max(jnp.abs(undone), where=jnp.isfinite(undone), initial=0))
+    return (undone * common).astype(hidden.dtype), common
