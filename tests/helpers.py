@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxloss
-from jaxloss import _reference as reference
+from jaxloss.selfcheck import reference
 
 IGNORED = -100
 

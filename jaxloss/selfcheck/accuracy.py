@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxloss
-from jaxloss import _reference as reference
+from jaxloss.selfcheck import reference
 
 HEADING = "\nValues and gradients: the worst error, as a share of what the dtype allows\n"
 

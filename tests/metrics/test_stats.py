@@ -21,7 +21,7 @@ from helpers import (
 )
 
 import jaxloss
-from jaxloss import _reference as reference
+from jaxloss.selfcheck import reference
 
 _STATS_OPTIONS = {"weights", "where", "num_classes", "softcap", "temperature"}
 

@@ -15,7 +15,7 @@ from helpers import (
     without,
 )
 
-from jaxloss import _reference as reference
+from jaxloss.selfcheck import reference
 
 ROWS, CLASSES = (2, 3), 7
 LOGITS = logits_inputs(ROWS, CLASSES, np.float64)["logits"]

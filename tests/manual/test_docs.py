@@ -14,7 +14,7 @@ import jaxloss
 
 pytestmark = pytest.mark.smoke
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 OPTIONAL_PACKAGES = {"equinox", "flax", "torch", "transformers"}
 BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 

@@ -34,7 +34,7 @@ def test_layouts_are_equal_when_they_mean_the_same():
 
 
 def test_copies_and_stored_pickles_are_the_same_layouts():
-    stored = (Path(__file__).parent / "data" / "mesh_layouts.pickle").read_bytes()
+    stored = (Path(__file__).parents[1] / "data" / "mesh_layouts.pickle").read_bytes()
     for layouts in (copy.deepcopy(LAYOUTS), *map(pickle.loads, (pickle.dumps(LAYOUTS), stored))):
         assert layouts == LAYOUTS
         assert repr(layouts) == repr(LAYOUTS)

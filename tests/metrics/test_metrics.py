@@ -9,7 +9,7 @@ from helpers import class_ids, logits_inputs, uniform
 
 import jaxloss
 from jaxloss import Metrics
-from jaxloss import _reference as reference
+from jaxloss.selfcheck import reference
 
 ROWS = (4, 50)
 INPUTS = logits_inputs(ROWS, ignored=0.2) | {"weights": uniform(2, ROWS) * (uniform(3, ROWS) > 0.8)}

@@ -10,7 +10,7 @@ import jaxloss
 
 pytestmark = pytest.mark.smoke
 
-SAMPLE = Path(__file__).parent / "data" / "metrics_v1.npz"
+SAMPLE = Path(__file__).parents[1] / "data" / "metrics_v1.npz"
 # Two groups. The first has 2**33 rows with losses of log(2); the second has one, of log(4).
 EXPECTED = {
     "loss": [np.log(2), np.log(4)],
