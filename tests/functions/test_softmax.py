@@ -75,7 +75,6 @@ def test_nan_or_infinity_spoils_its_own_row_only(name, bad):
     assert np.isnan(value[0]).all()
 
 
-@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 @pytest.mark.parametrize("shape", [(5,), (1, 5), (3, 1), (2, 1, 5)], ids=str)
 def test_a_mask_may_be_larger_than_x_as_in_jax_nn(name, shape):
     x, where = normal(0, shape), np.tri(3, 5, dtype=bool)
