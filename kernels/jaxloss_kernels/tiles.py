@@ -180,4 +180,13 @@ def merge_stacked(fold: Fold, parts: Summary, row: Row, math: Math) -> Summary:
     """`merge` for any number of summaries, stacked along their first axis."""
     shift = jax.tree.map(lambda shifts: shifts.max(0), parts.shift)
     sums = jax.vmap(lambda part: restate(fold, part, shift, row, math))(parts)
-    return Summary(shift, {name: part.sum(0, dtype=part.dtype) for name, part in sums.items()})
+    return Summary(shift, jax.tree.map(_pairwise_sum, sums))
+
+
+def _pairwise_sum(parts: Array) -> Array:
+    """In one order for any number of rows. XLA chooses a reduction's order by the array's size."""
+    half = len(parts) // 2
+    if half == 0:
+        return parts[0]
+    total = _pairwise_sum(parts[:half] + parts[half : 2 * half])
+    return total + parts[-1] if len(parts) % 2 else total

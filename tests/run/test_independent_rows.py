@@ -56,7 +56,7 @@ def test_a_heavy_or_ignored_row_changes_no_other_row_of_a_head(strategy, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
-    "shape", [(1024, 256, 10_000), (700, 48, 30_000), (100, 64, 3000)], ids=str
+    "shape", [(1024, 256, 10_000), (700, 48, 30_000), (100, 64, 3000), (1100, 8, 10)], ids=str
 )
 def test_log_probs_are_the_same_with_any_gradient(shape, dtype):
     hidden, head, labels = head_inputs(shape[:1], shape[2], dtype, features=shape[1]).values()

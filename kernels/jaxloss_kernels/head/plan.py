@@ -34,7 +34,7 @@ def plan_tiles(
         chunk = min(CPU_ROWS, max(-(-rows // FEWEST_CHUNKS), SMALLEST_CHUNK))
         # Tiles decide the order of a row's sum, so they must not depend on what is trained.
         cached = keep and even_parts(rows, chunk, 16) * classes <= CPU_CACHED_LOGITS
-        if frozen:
+        if frozen and not cached:
             # The kept float32 logits then take less room than the head.
             chunk = min(chunk, max(state_bytes // 8, SMALLEST_FROZEN_CHUNK))
         keep &= cached or strategy == "speed" or frozen or state_bytes >= CPU_THIN_HEAD
