@@ -15,7 +15,7 @@ MAPPED_SLICES = 2
 
 
 class Ready(NamedTuple):
-    call: Callable[[], Any]  # returns once the result is complete
+    call: Callable[[], Any]
     temporary_bytes: int | None = None
     compile_seconds: float | None = None
 
@@ -79,9 +79,7 @@ def compiled(function: Function, arrays: list[Any]) -> Ready:
     jitted = jax.jit(function)
     analysis = jitted.lower(*arrays).compile().memory_analysis()
     seconds = time.perf_counter() - start
-    return Ready(
-        lambda: jax.block_until_ready(jitted(*arrays)), analysis.temp_size_in_bytes, seconds
-    )
+    return Ready(lambda: jitted(*arrays), analysis.temp_size_in_bytes, seconds)
 
 
 def prepare(case: Case, workload: Workload, name: str) -> Ready:
@@ -94,8 +92,19 @@ def prepare(case: Case, workload: Workload, name: str) -> Ready:
         function = with_gradients(function, workload.trained)
         arrays.append(cotangent_of(workload))
     if case.mode.startswith("eager"):
-        return Ready(lambda: jax.block_until_ready(function(*arrays)))
+        return Ready(lambda: function(*arrays))
     return compiled(function, arrays)
+
+
+def in_torch(case: Case, workload: Workload, compile_it: bool) -> Ready:
+    """On the CPU, in the inputs' type throughout, which is PyTorch's quickest."""
+    from jaxloss.selfcheck.torch_peer import FUNCTIONS, tensor, torch, warmed_up
+
+    torch.compiler.reset()
+    *tensors, cotangent = map(tensor, (*workload.arrays, cotangent_of(workload)))
+    start, trained = time.perf_counter(), workload.trained * case.has_gradient
+    call = warmed_up(FUNCTIONS[case.workload], tensors, trained, cotangent, compile_it)
+    return Ready(call, compile_seconds=time.perf_counter() - start if compile_it else None)
 
 
 def floor(case: Case, workload: Workload) -> Ready:

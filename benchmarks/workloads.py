@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax import Array, lax
+from jax import Array
 
 import jaxloss
 from benchmarks.cases import Case
+from jaxloss.selfcheck import peers
+from jaxloss.selfcheck.peers import CLASS_AXIS, SMOOTHING, TOP_K
 
 Function = Callable[..., Any]
-SMOOTHING, TOP_K, CLASS_AXIS = 0.1, 5, 1
 HAS_TOKAMAX = importlib.util.find_spec("tokamax") is not None
 
 
@@ -23,37 +23,6 @@ class Workload(NamedTuple):
     trained: int  # how many of the first arrays get a gradient
     per_row: tuple[bool, ...]  # which arrays have a row axis first
     contenders: dict[str, Function]
-
-
-def _widened(function: Function) -> Function:
-    return lambda logits, *rest: function(logits.astype(jnp.float32), *rest)
-
-
-def _integer_loss(logits: Array, labels: Array) -> Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels, CLASS_AXIS)
-
-
-def _dense_loss(logits: Array, targets: Array) -> Array:
-    return optax.softmax_cross_entropy(logits, targets, CLASS_AXIS).mean()
-
-
-def _smoothed_loss(logits: Array, labels: Array) -> Array:
-    targets = jax.nn.one_hot(labels, logits.shape[1], dtype=logits.dtype)
-    return _dense_loss(logits, optax.smooth_labels(targets, SMOOTHING))
-
-
-def _kl(logits: Array, teacher: Array) -> Array:
-    logs = jax.nn.log_softmax(logits), jax.nn.log_softmax(teacher.astype(logits.dtype))
-    return optax.losses.kl_divergence_with_log_targets(*logs).mean()
-
-
-def _peer_metrics(logits: Array, labels: Array) -> tuple[Array, ...]:
-    among_best = (lax.top_k(lax.stop_gradient(logits), TOP_K)[1] == labels[:, None]).any(1)
-    return (
-        _integer_loss(logits, labels).mean(),
-        (logits.argmax(1) == labels).mean(),
-        among_best.mean(),
-    )
 
 
 def _our_metrics(logits: Array, labels: Array) -> tuple[Array, ...]:
@@ -66,42 +35,30 @@ def _row_workload(case: Case, keys: Array) -> Workload:
     logits, other = (2 * jax.random.normal(key, case.shape, case.dtype) for key in keys[:2])
     labels = jax.random.randint(keys[2], case.shape[:1] + case.shape[2:], 0, case.shape[1])
     cross_entropy = partial(jaxloss.cross_entropy, axis=CLASS_AXIS)
-    rest, ours, peer = {
-        "softmax": ((), *(partial(f, axis=CLASS_AXIS) for f in (jaxloss.softmax, jax.nn.softmax))),
-        "log_softmax": (
-            (),
-            *(partial(f, axis=CLASS_AXIS) for f in (jaxloss.log_softmax, jax.nn.log_softmax)),
-        ),
-        "cross_entropy": ((labels,), cross_entropy, lambda *x: _integer_loss(*x).mean()),
-        "smoothed": ((labels,), partial(cross_entropy, label_smoothing=SMOOTHING), _smoothed_loss),
-        "dense": ((jax.nn.softmax(other, CLASS_AXIS),), cross_entropy, _dense_loss),
-        "optax_name": ((labels,), jaxloss.softmax_cross_entropy_with_integer_labels, _integer_loss),
-        "metrics": ((labels,), _our_metrics, _peer_metrics),
-        "nll_loss": (
-            (labels,),
-            jaxloss.nll_loss,
-            lambda x, y: -jnp.take_along_axis(x, y[:, None], 1).mean(),
-        ),
-        "distillation": ((other,), jaxloss.distillation_loss, _kl),
+    rest, ours = {
+        "softmax": ((), partial(jaxloss.softmax, axis=CLASS_AXIS)),
+        "log_softmax": ((), partial(jaxloss.log_softmax, axis=CLASS_AXIS)),
+        "cross_entropy": ((labels,), cross_entropy),
+        "smoothed": ((labels,), partial(cross_entropy, label_smoothing=SMOOTHING)),
+        "dense": ((jax.nn.softmax(other, CLASS_AXIS),), cross_entropy),
+        "optax_name": ((labels,), jaxloss.softmax_cross_entropy_with_integer_labels),
+        "metrics": ((labels,), _our_metrics),
+        "nll_loss": ((labels,), jaxloss.nll_loss),
+        "distillation": ((other,), jaxloss.distillation_loss),
     }[case.workload]
-    contenders = {"jaxloss": ours, "optax": _widened(peer)}
+    peer = peers.ON_LOGITS[case.workload]
+    contenders = {"jaxloss": ours, "optax": peers.widened(peer)}
     if case.dtype != "float32":
         contenders["optax, rounded"] = peer
     return Workload((logits, *rest), 1, (True,) * (1 + len(rest)), contenders)
 
 
-def _unfused(case: Case, project: Function) -> Function:
-    def log_probs(hidden: Array, head: Array, labels: Array) -> Array:
-        return -_integer_loss(project(hidden, head), labels)
-
-    def masked_mean(hidden: Array, head: Array, labels: Array) -> Array:
-        counted = labels >= 0
-        return -(log_probs(hidden, head, labels * counted) * counted).sum() / counted.sum()
-
+def _unfused(case: Case, rounded: bool) -> Function:
+    project = partial(peers.head_logits, rounded=rounded)
     return {
-        "log_probs": log_probs,
-        "head_distillation": lambda *x: _kl(project(*x[:2]), project(*x[2:])),
-    }.get(case.workload, masked_mean if case.ignored else lambda *x: -log_probs(*x).mean())
+        "log_probs": lambda *x: -peers.optax_losses(project(*x[:2]), x[2]),
+        "head_distillation": lambda *x: peers.optax_kl(project(*x[:2]), project(*x[2:])),
+    }.get(case.workload, partial(peers.optax_head_loss, ignoring=case.ignored > 0, rounded=rounded))
 
 
 def _tokamax(case: Case, implementation: str, hidden: Array, head: Array, labels: Array) -> Array:
@@ -134,10 +91,9 @@ def _head_workload(case: Case, keys: Array) -> Workload:
         "log_probs": jaxloss.linear_log_probs,
         "head_distillation": jaxloss.linear_distillation_loss,
     }.get(case.workload, jaxloss.linear_cross_entropy)
-    exact = partial(jnp.dot, preferred_element_type=jnp.float32)
-    contenders = {"jaxloss": ours, "optax": _unfused(case, exact)}
+    contenders = {"jaxloss": ours, "optax": _unfused(case, rounded=False)}
     if case.dtype != "float32":
-        contenders["optax, rounded"] = _unfused(case, lambda *x: jnp.dot(*x).astype(jnp.float32))
+        contenders["optax, rounded"] = _unfused(case, rounded=True)
     if case.workload == "head_distillation":
         return Workload((*model(keys[0]), *model(keys[1])), 2, (True, False) * 2, contenders)
     if HAS_TOKAMAX:

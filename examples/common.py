@@ -4,17 +4,18 @@ import argparse
 import importlib
 import math
 import re
-import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from jaxloss.selfcheck import peers, timing
 
 with suppress(ModuleNotFoundError):  # `require_extra` reports it.
     import chardet
@@ -25,6 +26,9 @@ IGNORED = -100  # jaxloss's default `ignore_index`
 
 Params = dict[str, Array]
 State = tuple[Params, "optax.OptState"]
+
+# The usual unfused loss of a tied head.
+optax_head_loss = partial(peers.optax_head_loss, transposed=True, ignoring=True)
 
 
 class InputError(Exception):
@@ -101,15 +105,6 @@ def dropout(key: Array | None, x: Array, rate: float) -> Array:
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 
 
-def optax_head_loss(hidden: Array, embedding: Array, labels: Array, bias: Any = 0.0) -> Array:
-    """The usual unfused loss of a tied head: all the logits, then a masked mean."""
-    hidden, labels = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1)
-    # Naming the contracted axis spares XLA a transposed copy of the embedding.
-    logits = jnp.einsum("rh,vh->rv", hidden, embedding, preferred_element_type=jnp.float32) + bias
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
-    return losses.mean(where=labels != IGNORED)
-
-
 def compile_step(
     loss: Callable[[Params, Any], Array],
     optimizer: "optax.GradientTransformation",
@@ -141,17 +136,19 @@ def compare_steps(
     steps: dict[str, jax.stages.Compiled], state: State, batch: Any, rounds: int
 ) -> None:
     """Prints each step's median time and temporary memory. Uses up `state`."""
-    seconds = {name: [] for name in steps}
-    # Taking turns spreads any other load on the machine evenly. The first round warms up.
-    for _ in range(1 + rounds):
-        for name, step in steps.items():
-            start = time.perf_counter()
-            state, _ = jax.block_until_ready(step(state, batch))
-            seconds[name].append(time.perf_counter() - start)
+
+    def update(step: jax.stages.Compiled) -> State:
+        nonlocal state
+        state, _ = step(state, batch)
+        return state
+
+    updates = {name: partial(update, step) for name, step in steps.items()}
+    for warm_up in updates.values():
+        jax.block_until_ready(warm_up())
+    times = timing.milliseconds(updates, rounds)
 
     print(f"\nA whole training step on {jax.devices()[0].device_kind}, JAX {jax.__version__}")
     print(f"{'loss':<10}{'time':>12}{'temporary memory':>20}")
     for name, step in steps.items():
-        milliseconds = 1e3 * statistics.median(seconds[name][1:])
         mebibytes = step.memory_analysis().temp_size_in_bytes / 2**20
-        print(f"{name:<10}{milliseconds:>9.1f} ms{mebibytes:>16.1f} MiB")
+        print(f"{name:<10}{times[name]:>9.1f} ms{mebibytes:>16.1f} MiB")

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from common import (
     IGNORED,
@@ -30,6 +29,7 @@ from jax import Array
 from jax.sharding import AxisType, PartitionSpec
 
 import jaxloss
+from jaxloss.selfcheck import peers
 
 with suppress(ModuleNotFoundError):  # `require_extra` reports it.
     import optax
@@ -100,8 +100,7 @@ def loss_and_metrics(logits: Array, inputs: Inputs) -> tuple[Array, jaxloss.Metr
 
 
 def optax_loss(logits: Array, inputs: Inputs) -> tuple[Array, None]:
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(inputs.labels, 0))
-    return losses.mean(where=inputs.split == TRAIN), None
+    return peers.optax_loss(logits, inputs.labels, inputs.split == TRAIN), None
 
 
 @partial(jax.jit, static_argnames=("loss", "features", "classes", "epochs"))

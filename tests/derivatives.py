@@ -5,9 +5,10 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import expect, split_arrays, tolerance
+from helpers import expect, split_arrays
 
 import jaxloss
+from jaxloss.selfcheck.tolerances import tolerance
 
 # Past this, a float32 sum of such terms may overflow although its true value does not.
 HUGE = 1e30

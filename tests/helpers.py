@@ -9,6 +9,7 @@ import numpy as np
 
 import jaxloss
 from jaxloss.selfcheck import reference
+from jaxloss.selfcheck.tolerances import tolerance
 
 IGNORED = -100
 
@@ -76,15 +77,6 @@ def without(arguments, *names):
 
 def accumulator_type(*dtypes):
     return np.dtype(np.float64 if np.float64 in map(np.dtype, dtypes) else np.float32)
-
-
-def tolerance(dtype):
-    """The error of a computation in `dtype`, relative to its largest result.
-
-    An exponent of size 16 costs 16 roundings, and sums a few times that. The 16-bit types only
-    store values, and each is rounded a few times at most.
-    """
-    return float(jnp.finfo(dtype).eps) * (2 if np.dtype(dtype).itemsize == 2 else 64)
 
 
 def assert_close(actual, expected, *, working=None, scale=None, name=""):

@@ -11,6 +11,7 @@ import numpy as np
 
 import jaxloss
 from jaxloss.selfcheck import reference
+from jaxloss.selfcheck.tolerances import tolerance
 
 HEADING = "\nValues and gradients: the worst error, as a share of what the dtype allows\n"
 
@@ -102,8 +103,7 @@ def _error(actual: Any, expected: np.ndarray, working: Any) -> float:
     if not np.array_equal(actual[~finite], expected[~finite]):
         return np.inf
     actual, expected = actual[finite], expected[finite]
-    roundings = float(jnp.finfo(working).eps) * (64 if working == jnp.float32 else 2)
-    allowed = float(stored.eps) * abs(expected) + roundings * abs(expected).max()
+    allowed = float(stored.eps) * abs(expected) + tolerance(working) * abs(expected).max()
     errors = abs(actual - expected) / (allowed + float(stored.smallest_subnormal))
     return float(np.nan_to_num(errors, nan=np.inf).max())
 

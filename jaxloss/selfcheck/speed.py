@@ -1,10 +1,7 @@
 """The kernels' times beside the XLA back end's, their peers' and that of a plain copy."""
 
 import functools
-import math
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,6 +12,7 @@ from jax import Array
 import jaxloss
 from jaxloss.selfcheck.accuracy import failure_of
 from jaxloss.selfcheck.peers import jax_peers
+from jaxloss.selfcheck.timing import milliseconds
 
 HEADING = (
     "\nMilliseconds, with temporary MiB in brackets. A copy reads and writes the logits once.\n"
@@ -84,33 +82,20 @@ def _programs(race: Race, implementation: str) -> dict[str, Any]:
     return programs | {"inputs": make_inputs.lower().compile()}
 
 
-def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """The median of five batches, each long enough to hide the cost of dispatch."""
-
-    def batch(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls - 1):
-            call()
-        wait(call())
-        return (time.perf_counter() - start) / calls
-
-    batch(1)
-    calls = math.ceil(0.04 / batch(1))
-    return 1e3 * statistics.median(batch(calls) for _ in range(5))
-
-
 def _measure(programs: dict[str, Any]) -> dict[str, Any]:
-    inputs = programs.pop("inputs")()
-    times, temporaries = {}, {}
+    inputs, calls = programs.pop("inputs")(), {}
     for name, program in programs.items():
         try:
-            times[name] = milliseconds(functools.partial(program, *inputs), jax.block_until_ready)
+            jax.block_until_ready(program(*inputs))
+            calls[name] = functools.partial(program, *inputs)
         except jax.errors.JaxRuntimeError as error:
             # On a small card, a peer may need more memory than there is.
             if name == "kernel" or "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-        temporaries[name] = program.memory_analysis().temp_size_in_bytes / 2**20
-    return {"milliseconds": times, "temporary_mib": temporaries}
+    sizes = {
+        name: each.memory_analysis().temp_size_in_bytes / 2**20 for name, each in programs.items()
+    }
+    return {"milliseconds": milliseconds(calls), "temporary_mib": sizes}
 
 
 def run_all(

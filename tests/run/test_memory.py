@@ -10,6 +10,7 @@ import pytest
 from programs import residual_sizes, shaped, temporary_bytes
 
 import jaxloss
+from jaxloss.selfcheck.peers import head_logits, optax_head_loss
 
 ROWS, FEATURES, CLASSES = 16_384, 768, 50_257
 HIDDEN, HEAD = shaped((ROWS, FEATURES), jnp.bfloat16), shaped((FEATURES, CLASSES), jnp.bfloat16)
@@ -21,16 +22,9 @@ def training_bytes(loss, *arguments, wrt=(0, 1)):
     return temporary_bytes(jax.value_and_grad(lambda *xs: loss(*xs).mean(), wrt), *arguments)
 
 
-def project(hidden, head):
-    return jnp.dot(hidden, head, preferred_element_type=np.float32)
-
-
 @pytest.fixture(scope="module")
 def optax_bytes():
-    def unfused(hidden, head, labels):
-        return optax.softmax_cross_entropy_with_integer_labels(project(hidden, head), labels)
-
-    return training_bytes(unfused, HIDDEN, HEAD, LABELS)
+    return training_bytes(optax_head_loss, HIDDEN, HEAD, LABELS)
 
 
 @pytest.mark.smoke
@@ -69,8 +63,8 @@ def test_log_probs_and_entropy_never_hold_the_logits(optax_bytes):
 @pytest.mark.parametrize("beta", [0.0, 0.5])
 def test_distillation_needs_a_tenth_of_the_unfused_memory(beta):
     def unfused(hidden, head, teacher_hidden, teacher_head):
-        teacher = jax.nn.softmax(project(teacher_hidden, teacher_head))
-        return optax.kl_divergence(jax.nn.log_softmax(project(hidden, head)), teacher)
+        teacher = jax.nn.softmax(head_logits(teacher_hidden, teacher_head))
+        return optax.kl_divergence(jax.nn.log_softmax(head_logits(hidden, head)), teacher)
 
     arguments = (HIDDEN, HEAD, HIDDEN, HEAD)
     fused = partial(jaxloss.linear_distillation_loss, beta=beta)
