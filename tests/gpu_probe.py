@@ -40,7 +40,7 @@ def _values(tile):
     return values + tile.wide["extra"].astype(jnp.float32) if "extra" in tile.wide else values
 
 
-FOLD = Fold(_terms, _peak, _rescale)
+FOLD = Fold("probe", _terms, _peak, _rescale)
 
 
 class PlainBackend:

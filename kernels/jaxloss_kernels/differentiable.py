@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss_kernels.operands import logits_of, presence, without_mask
 from jaxloss_kernels.product import product
-from jaxloss_kernels.tiles import Fold, Math, Operands, Summary, Sums, presence
-from jaxloss_kernels.xla import XlaBackend, logits_of, whole_tile, without_mask
+from jaxloss_kernels.tiles import Fold, Math, Operands, Summary, Sums
+from jaxloss_kernels.xla import XlaBackend, whole_tile
 
 # Beyond these, exp is 0 and tanh is 1 in float64 too.
 _VANISHED, _SATURATED = -1000.0, 40.0

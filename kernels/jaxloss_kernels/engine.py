@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
+from jaxloss_kernels.operands import Wide, operands_of
 from jaxloss_kernels.tiles import (
     Backend,
     Fold,
@@ -20,23 +22,7 @@ from jaxloss_kernels.tiles import (
     Write,
 )
 
-Wide = dict[str, Array]
 MergeShards = Callable[[Fold, Summary, Row], Summary]
-
-
-def from_column(row: Row, start: Array | int) -> Row:
-    """The row as seen by a piece whose first class is `start`."""
-    moved = {name: row[name] - start for name in ("label", "num_classes") if name in row}
-    if "first_column" in row:
-        moved["first_column"] = row["first_column"] + start
-    return row | moved
-
-
-def operands_of(wide: Wide, row: Row, only: str | None = None) -> Operands:
-    """See `FoldClasses` for `only`."""
-    if only is not None:
-        wide = {"logits": wide[only]} | {name: wide[name] for name in wide.keys() & {"where"}}
-    return Operands(wide, row, row.get("label"))
 
 
 @dataclass(frozen=True)
@@ -45,17 +31,17 @@ class Engine:
 
     backend: Backend
     merge_shards: MergeShards | None = None
-    on_cpu: bool = False
-    one_pass: bool = False  # whether reading a row once for value and gradient pays
+    automatic: bool = False  # whether the compiler may have split the arrays, in unknown ways
 
     def _label_terms(self, fold: Fold, operands: Operands) -> Sums:
         terms = self.backend.pick(fold, operands)
         # XLA would gather again after the kernel, and copy logits that it could have overwritten.
-        return jax.lax.optimization_barrier(terms) if self.one_pass else terms
+        return jax.lax.optimization_barrier(terms) if self.backend.one_pass else terms
 
     def fold_piece(self, fold: Fold, operands: Operands) -> Summary:
-        shift, sums = self.backend.fold(fold, operands)
-        return Summary(shift, sums | self._label_terms(fold, operands))
+        with jax.named_scope(f"fold_{fold.name}"):
+            shift, sums = self.backend.fold(fold, operands)
+            return Summary(shift, sums | self._label_terms(fold, operands))
 
     def joined(self, fold: Fold, summary: Summary, row: Row) -> Summary:
         """The summary of whole rows, from that of this device's classes."""
@@ -71,7 +57,8 @@ class Engine:
         if self.merge_shards is not None:
             summary = self.fold(wide, fold, row)
             prepared = operands_of(wide, prepare(summary, row, Math()))
-            return summary, self.backend.write(write, prepared)
+            with jax.named_scope(f"write_after_{fold.name}"):
+                return summary, self.backend.write(write, prepared)
         picked = self._label_terms(fold, operands_of(wide, row))
 
         def prepare_with_label(summary: Summary, row: Row, math: Math) -> Row:
@@ -79,9 +66,11 @@ class Engine:
             return prepare(Summary(summary.shift, sums), row, math)
 
         operands = operands_of(wide, row | picked)
-        (shift, sums), out = self.backend.fold_and_write(fold, prepare_with_label, write, operands)
-        return Summary(shift, sums | picked), out
+        with jax.named_scope(f"fold_{fold.name}_and_write"):
+            summary, out = self.backend.fold_and_write(fold, prepare_with_label, write, operands)
+        return Summary(summary.shift, summary.sums | picked), out
 
+    @jax.named_scope("write_gradient")
     def gradient(self, objective: Objective, wide: Wide, row: Row, dtype: DTypeLike) -> Array:
         """`row` includes the objective's coefficients."""
         return self.backend.write(_gradient_write(objective, wide, dtype), operands_of(wide, row))
@@ -94,17 +83,13 @@ class Engine:
         assert single_fold is not None
 
         def prepare(summary: Summary, row: Row, math: Math) -> Row:
-            return row | objective.coefficients({"summary": summary}, row, (row["weight"],), math)
+            return row | objective.coefficients(Measured(summary, {}), row, (row["weight"],), math)
 
         write = _gradient_write(objective, wide, dtype)
         summary, gradient = self.fold_and_write(
             single_fold, prepare, write, wide, row | {"weight": weights}
         )
-
-        def fold_classes(fold: Fold, row: Row, only: str | None = None) -> Summary:
-            return summary if fold == single_fold else self.fold(wide, fold, row, only)
-
-        return objective.measure(fold_classes, row), gradient
+        return objective.measure(partial(self.fold, wide), row, summary), gradient
 
 
 def _gradient_write(objective: Objective, wide: Wide, dtype: DTypeLike) -> Write:

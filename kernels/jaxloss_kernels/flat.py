@@ -38,6 +38,9 @@ def _unflatten(results: Any, operands: Operands) -> Any:
 @dataclass(frozen=True)
 class Flat:
     kernels: KernelBackend
+    one_pass: bool
+
+    on_cpu = False
 
     def pick(self, fold: Fold, operands: Operands) -> Sums:
         return XlaBackend().pick(fold, operands)

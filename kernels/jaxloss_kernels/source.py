@@ -4,19 +4,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
 
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.differentiable import cleaned
-from jaxloss_kernels.engine import Engine, operands_of
-from jaxloss_kernels.tiles import Math, Row
+from jaxloss_kernels.engine import Engine
+from jaxloss_kernels.operands import operands_of
+from jaxloss_kernels.tiles import Math, Row, accumulator_type
 
 Arrays = dict[str, Array]
 Names = frozenset[str]
 
 
 class Job(NamedTuple):
-    """One device's share of a call. Entries of `row` have the rows' shape or are scalars."""
+    """One device's share of a call."""
 
     engine: Engine
     objective: Objective
@@ -26,8 +28,19 @@ class Job(NamedTuple):
 
 class Source(Protocol):
     @property
-    def trained(self) -> Names:
-        """The arrays that have a hand-written gradient."""
+    def tiled(self) -> bool:
+        """Whether the logits come a tile at a time, from rows that are best on one axis."""
+
+    @property
+    def keeps_gradients(self) -> bool:
+        """Whether making the gradients in the forward pass saves it making the logits twice."""
+
+    @property
+    def transposed(self) -> Names:
+        """The heads that are `[classes, H]`."""
+
+    def prepared(self, arrays: Arrays) -> tuple[Arrays, ShapeDtypeStruct]:
+        """The arrays as the other methods take them, and the type of their logits."""
 
     def measure(self, job: Job) -> Measured:
         """Rows that are not `counted` may be skipped."""
@@ -50,7 +63,14 @@ class Source(Protocol):
 class Logits:
     """The arrays are the wide operands themselves."""
 
-    trained: Names = frozenset({"logits"})
+    tiled = keeps_gradients = False
+    transposed: Names = frozenset()
+
+    def prepared(self, arrays: Arrays) -> tuple[Arrays, ShapeDtypeStruct]:
+        logits = arrays["logits"]
+        if accumulator_type(*(x.dtype for x in arrays.values())) == jnp.float64:
+            logits = logits.astype(jnp.float64)
+        return arrays | {"logits": logits}, ShapeDtypeStruct(logits.shape, logits.dtype)
 
     def measure(self, job: Job) -> Measured:
         return job.objective.measure(partial(job.engine.fold, job.arrays), job.row)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-Row = Any
-"""A pytree of per-row arrays and scalars."""
+Row = dict[str, Array]
+"""What is known of each row, by name. An entry has the rows' shape or is a scalar."""
 
 Sums = dict[str, Array]
 
@@ -65,7 +65,7 @@ class Operands(NamedTuple):
     """What a pass reads. `wide["logits"]` is always there and has the full shape."""
 
     wide: dict[str, Array]  # [*rows, classes]; a boolean mask may have size-1 axes
-    row: Row  # leaves are [*rows] or scalars, float32 or int32 (float64 on XLA)
+    row: Row  # float32 or int32 (float64 on XLA)
     label: Array | None = None  # int32 [*rows]: one marked column, or out of range for none
 
 
@@ -103,6 +103,7 @@ class Fold(NamedTuple):
     reduced.
     """
 
+    name: str  # in profiles; folds with different terms have different names
     terms: Callable[[Tile, Any], Sums]
     peak: Callable[[Tile], Array] | None = None
     rescale: Callable[[Summary, Array, Row, Math], Sums] | None = None
@@ -128,6 +129,14 @@ Prepare = Callable[[Summary, Row, Math], Row]
 class Backend(Protocol):
     """The three passes from which every function is built, and a look at the label's column."""
 
+    @property
+    def on_cpu(self) -> bool:
+        """Whether the head should be tiled for a CPU's caches."""
+
+    @property
+    def one_pass(self) -> bool:
+        """Whether reading a row once for its value and its gradient pays."""
+
     def pick(self, fold: Fold, operands: Operands) -> Sums:
         """Evaluate `fold.at_label`, giving 0 where the label lies in another piece."""
 
@@ -146,15 +155,6 @@ class Backend(Protocol):
 def lowest(dtype: DTypeLike) -> float:
     """The identity of a maximum."""
     return -jnp.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).min
-
-
-def presence(tile: Tile) -> Array | None:
-    """Which classes are neither masked nor padding. None stands for all of them."""
-    present = tile.wide.get("where")
-    if "num_classes" in tile.row:
-        real = tile.column < tile.row["num_classes"]
-        present = real if present is None else present & real
-    return present
 
 
 def accumulator_type(*dtypes: DTypeLike) -> DTypeLike:

@@ -42,7 +42,7 @@ def per_row(values: Array, axis: int) -> Array:
     return jnp.expand_dims(values, axis) if values.ndim else values
 
 
-def rounded(logits: Array) -> Array:
+def unfused(logits: Array) -> Array:
     """Keeps the product that made a logit from being fused, unrounded, with a subtraction."""
     return logits if BARRIERS_HOLD else jnp.where(logits == 0, 0, logits)
 
@@ -62,19 +62,7 @@ def label_terms(fold: Fold, operands: Operands, axis: int) -> Sums:
     tile = whole_tile(operands, Math(), axis)._replace(wide=jax.tree.map(pick, operands.wide))
     terms = fold.at_label(tile._replace(column=column, is_label=True))
     held = inside == operands.label
-    return {name: jnp.where(held, rounded(term.squeeze(axis)), 0.0) for name, term in terms.items()}
-
-
-def without_mask(operands: Operands, wide: dict[str, Array]) -> Operands:
-    """The operands with some replaced by arrays in which absent classes are -inf already."""
-    kept = {name: values for name, values in operands.wide.items() if name != "where"}
-    row = {name: leaf for name, leaf in operands.row.items() if name != "num_classes"}
-    return Operands(kept | wide, row, operands.label)
-
-
-def logits_of(operands: Operands) -> dict[str, Array]:
-    """The wide operands that a mask applies to."""
-    return {name: operands.wide[name] for name in ("logits", "teacher") if name in operands.wide}
+    return {name: jnp.where(held, unfused(term.squeeze(axis)), 0.0) for name, term in terms.items()}
 
 
 @dataclass(frozen=True)
@@ -83,6 +71,8 @@ class XlaBackend:
 
     axis: int = -1  # negative: where the caller's arrays have their classes
     math: Math = Math()  # noqa: RUF009 (it is immutable)
+
+    on_cpu = one_pass = False
 
     def pick(self, fold: Fold, operands: Operands) -> Sums:
         return label_terms(fold, oriented(operands, self.axis), self.axis)

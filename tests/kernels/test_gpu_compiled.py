@@ -12,7 +12,7 @@ from cuda_compile import compile_for_gpu, in_subprocess, needs_compiler, spilled
 from gpu_probe import REGIMES, Probe
 
 from jaxloss_kernels.gpu import GpuBackend, refusal
-from jaxloss_kernels.gpu.plan import Plan
+from jaxloss_kernels.gpu.plan import ThreadPlan
 
 pytestmark = needs_interpreters
 
@@ -37,9 +37,9 @@ def test_lowers_to_one_kernel(regime):
 
 
 def test_lowering_rejects_too_much_shared_memory():
-    greedy = Plan(lanes=256, length=8, runs=4, steps=16, block=256, alignment=8, shelved=True)
+    greedy = ThreadPlan(lanes=256, length=8, runs=4, steps=16, block=256, alignment=8, shelved=True)
     with (
-        mock.patch("jaxloss_kernels.gpu.launch.choose_plan", return_value=greedy),
+        mock.patch("jaxloss_kernels.gpu.launch.plan_threads", return_value=greedy),
         pytest.raises(ValueError, match="shared memory"),
     ):
         lower(Probe(8, 131072))
@@ -87,9 +87,9 @@ def test_every_regime_compiles_without_spills_or_temporaries(card, target):
 
 
 def compile_a_row_too_wide_for_registers():
-    greedy = Plan(lanes=1024, length=4, runs=20, block=1024, alignment=4)
+    greedy = ThreadPlan(lanes=1024, length=4, runs=20, block=1024, alignment=4)
     probe = Probe(8, 1024 * 4 * 20, "float32")
-    with mock.patch("jaxloss_kernels.gpu.launch.choose_plan", return_value=greedy):
+    with mock.patch("jaxloss_kernels.gpu.launch.plan_threads", return_value=greedy):
         compile_for_gpu(on_hardware(probe), probe.operand_types())
 
 

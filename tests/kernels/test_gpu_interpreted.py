@@ -10,7 +10,7 @@ from conftest import needs_interpreters
 from gpu_probe import REGIMES, PlainBackend, Probe, assert_same, plainly
 
 from jaxloss_kernels.gpu import GpuBackend, is_faster, kernel
-from jaxloss_kernels.gpu.plan import Work, choose_plan
+from jaxloss_kernels.gpu.plan import ThreadWork, plan_threads
 
 pytestmark = needs_interpreters
 
@@ -105,7 +105,9 @@ def test_every_plan_covers_its_row_and_fits_the_hardware(has_clusters):
     for rows, classes, sizes, (write_size, folds), operations in itertools.product(
         (1, 4096), widths, operands, passes, (5, 40, 100)
     ):
-        plan = choose_plan(Work(rows, classes, sizes, write_size, folds, operations, has_clusters))
+        plan = plan_threads(
+            ThreadWork(rows, classes, sizes, write_size, folds, operations, has_clusters)
+        )
         reach = plan.lanes * plan.steps * plan.runs * plan.length
         worst_skew = max(row * classes % plan.alignment for row in range(plan.alignment))
         assert reach >= (classes + worst_skew) // plan.length * plan.length

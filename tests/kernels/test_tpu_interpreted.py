@@ -23,10 +23,10 @@ def plans(monkeypatch):
     chosen = []
 
     def choose(*arguments, **options):
-        chosen.append(plan.choose_plan(*arguments, **options))
+        chosen.append(plan.plan_blocks(*arguments, **options))
         return chosen[-1]
 
-    monkeypatch.setattr(launch, "choose_plan", choose)
+    monkeypatch.setattr(launch, "plan_blocks", choose)
     return chosen
 
 

@@ -144,7 +144,7 @@ def test_every_plan_covers_its_array_and_fits(capacity):
     lengths = [1, 7, 33, 1000, 50257, *(2**p + odd for p in range(7, 30, 2) for odd in (0, 1))]
     operands = [(2,), (4, 4), (2, 1, 2), (4, 4, 4, 1)]
     for rows, classes, sizes, whole in itertools.product(lengths, lengths, operands, (False, True)):
-        grid, block, tile = plan.choose_plan(plan.Work(rows, classes, sizes, 3), budget, whole)
+        grid, block, tile = plan.plan_blocks(plan.BlockWork(rows, classes, sizes, 3), budget, whole)
         for axis, (length, unit) in enumerate([(rows, 32 // min(sizes)), (classes, 128)]):
             assert (grid[axis] - 1) * block[axis] < length <= grid[axis] * block[axis] < 2**31
             assert block[axis] % tile[axis] == 0
@@ -159,8 +159,8 @@ def test_every_plan_covers_its_array_and_fits(capacity):
     [((256, 65536), AssertionError, "too much VMEM"), ((16, 1000), ValueError, "divisible by")],
 )
 def test_a_bad_plan_is_caught(monkeypatch, block, error, message):
-    bad = plan.Plan((1, 1), block, block)
-    monkeypatch.setattr(launch, "choose_plan", lambda *_, **__: bad)
+    bad = plan.BlockPlan((1, 1), block, block)
+    monkeypatch.setattr(launch, "plan_blocks", lambda *_, **__: bad)
     with CHIPS["v6e"].targeted(), pytest.raises(error, match=message):
         # No other test has this shape, so no cache holds a sound kernel for it.
         assert_fits(lowered_kernels(softmax, logits(65536, rows=256 + block[0])), CHIPS["v6e"])

@@ -69,8 +69,22 @@ class CrossEntropy:
     entropy: bool = False
     statistics: bool = False
 
+    name = "cross_entropy"
+
+    @property
+    def output_count(self) -> int:
+        return 1 + self.entropy
+
+    @property
+    def judges_targets(self) -> bool:
+        return self.dense and not self.signed
+
+    def target_sums(self, measured: Measured) -> tuple[Array, Array] | None:
+        sums = measured.summary.sums
+        return (sums["mass"], sums["negative"]) if self.dense else None
+
     def single_fold(self) -> Fold:
-        fold = Fold(self._terms, logits, self._rescale)
+        fold = Fold(self.name, self._terms, logits, self._rescale)
         if self.dense:
             return fold
         # The label's logit will do as the shift, unless the sum then leaves its range.
@@ -140,14 +154,16 @@ class CrossEntropy:
             return value
         return jnp.where((summary.sums["mass"] == 0) & (summary.sums["negative"] == 0), 0.0, value)
 
-    def measure(self, fold_classes: FoldClasses, row: Row) -> Measured:
-        summary = fold_classes(self.single_fold(), row)
-        return {"summary": summary, **self.describe(fold_classes, row, summary)}
+    def measure(
+        self, fold_classes: FoldClasses, row: Row, summary: Summary | None = None
+    ) -> Measured:
+        summary = summary or fold_classes(self.single_fold(), row)
+        return Measured(
+            summary, self._describe(fold_classes, row, summary) if self.statistics else {}
+        )
 
-    def describe(self, fold_classes: FoldClasses, row: Row, summary: Summary) -> Measured:
+    def _describe(self, fold_classes: FoldClasses, row: Row, summary: Summary) -> Row:
         """Statistics from further passes, which the compiler drops unless they are read."""
-        if not self.statistics:
-            return {}
         math = Math()
         totals = self._totals(summary, row, math)
         logsumexp = settle(self._logsumexp(summary, totals, row, math), summary, -jnp.inf)
@@ -158,7 +174,7 @@ class CrossEntropy:
             label_logit, log_prob = summary.sums["label_logit"], -totals.loss
         prediction, entropy = ranking.prediction_and_entropy(fold_classes, row)
         rank = ranking.rank(fold_classes, row, label_logit)
-        statistics = {
+        return {
             "loss": totals.loss,
             "log_prob": log_prob,
             "logsumexp": logsumexp,
@@ -166,10 +182,9 @@ class CrossEntropy:
             "prediction": prediction,
             "rank": jnp.where(jnp.isnan(totals.total), ranking.UNRANKED, rank),
         }
-        return {"statistics": statistics}
 
     def outputs(self, measured: Measured, row: Row) -> tuple[Array, ...]:
-        summary, math = measured["summary"], DIFFERENTIABLE
+        summary, math = measured.summary, DIFFERENTIABLE
         totals, sums = self._totals(summary, row, math), summary.sums
 
         def counted(value: Array) -> Array:
@@ -196,7 +211,7 @@ class CrossEntropy:
     def coefficients(
         self, measured: Measured, row: Row, cotangents: tuple[Array, ...], math: Math
     ) -> Row:
-        summary, of_loss = measured["summary"], cotangents[0]
+        summary, of_loss = measured.summary, cotangents[0]
         totals, sums = self._totals(summary, row, math), summary.sums
         of_target = of_loss * (1 - row["label_smoothing"]) if "label_smoothing" in row else of_loss
         of_mass = of_target * sums["mass"] if self.dense else of_target

@@ -1,7 +1,7 @@
 """Divergences between a student's `logits` and a `teacher`'s: KL both ways and Jensen-Shannon."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +18,7 @@ from jaxloss_kernels.arithmetic.normalizer import (
     unscale,
 )
 from jaxloss_kernels.arithmetic.objective import FoldClasses, Measured
-from jaxloss_kernels.tiles import Fold, Math, Row, Sums, Tile
+from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Sums, Tile
 
 
 class Distribution(NamedTuple):
@@ -64,6 +64,13 @@ class Divergence:
 
     beta: float
 
+    name = "distillation"
+    output_count = 1
+    statistics = judges_targets = False
+
+    def target_sums(self, measured: Measured) -> tuple[Array, Array]:
+        return measured.figures["taught"], jnp.zeros_like(measured.figures["taught"])
+
     def single_fold(self) -> None:
         return None
 
@@ -95,25 +102,31 @@ class Divergence:
             return {"of_student" if self.beta else "of_teacher": 1.0}
         return {"of_teacher": self.beta, "of_student": 1 - self.beta}
 
-    def measure(self, fold_classes: FoldClasses, row: Row) -> Measured:
-        measured = {}
+    def measure(
+        self, fold_classes: FoldClasses, row: Row, summary: Summary | None = None
+    ) -> Measured:
+        figures = {}
         for name in ("logits", "teacher"):
             summary = fold_classes(normalizer_fold(None), _scaling(row, name), only=name)
-            measured[f"{name}_shift"] = shift_of(summary, Math())
-            measured[f"{name}_log_total"] = jnp.log(settle(summary.sums["rest"], summary, 1.0))
-        divergences = fold_classes(Fold(self._terms), {**row, **measured}).sums
-        # A teacher with no class teaches nothing, like an all-zero target.
-        return {**measured, **divergences, "taught": jnp.minimum(summary.sums["rest"], 1.0)}
+            figures[f"{name}_shift"] = shift_of(summary, Math())
+            figures[f"{name}_log_total"] = jnp.log(settle(summary.sums["rest"], summary, 1.0))
+            # A teacher with no class teaches nothing, like an all-zero target.
+            taught = jnp.minimum(summary.sums["rest"], 1.0)
+        divergences = fold_classes(Fold("divergence", self._terms), row | figures)
+        return Measured(divergences, figures | {"taught": taught})
+
+    def _counted(self, measured: Measured, row: Row, value: Any) -> Array:
+        return jnp.where((row["counted"] != 0) & (measured.figures["taught"] != 0), value, 0.0)
 
     def outputs(self, measured: Measured, row: Row) -> tuple[Array, ...]:
-        loss = sum(share * measured[name] for name, share in self._shares().items())
-        return (jnp.where((row["counted"] != 0) & (measured["taught"] != 0), loss, 0.0),)
+        loss = sum(share * measured.summary.sums[name] for name, share in self._shares().items())
+        return (self._counted(measured, row, loss),)
 
     def coefficients(
         self, measured: Measured, row: Row, cotangents: tuple[Array, ...], math: Math
     ) -> Row:
-        scale = jnp.where((row["counted"] != 0) & (measured["taught"] != 0), cotangents[0], 0.0)
-        return {**measured, "scale": scale}
+        scale = self._counted(measured, row, cotangents[0])
+        return measured.figures | measured.summary.sums | {"scale": scale}
 
     def gradient_bound(self, row: Row) -> Array:
         # No term of the relative entropy is negative, so p |log(p / m)| is at most their sum + 1.

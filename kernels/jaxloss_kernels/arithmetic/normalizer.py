@@ -9,8 +9,9 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array
 
+from jaxloss_kernels.operands import presence
 from jaxloss_kernels.product import nan_where
-from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Sums, Tile, accumulator_type, presence
+from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Sums, Tile, accumulator_type
 
 Lead = Literal["label", "maximum"] | None
 """The term kept out of the sum of exponentials, so that a sum of 1 + 4e-9 survives."""
@@ -121,7 +122,7 @@ def normalizer_fold(lead: Lead) -> Fold:
         exponential = tile.math.exp(gap(x, shift, tile.row, tile.math))
         return exponential_terms(tile, x, shift, exponential, lead)
 
-    return Fold(terms, logits, rescale_exponentials)
+    return Fold("normalizer", terms, logits, rescale_exponentials)
 
 
 def total_beyond_one(summary: Summary) -> Array:

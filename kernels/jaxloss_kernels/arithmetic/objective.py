@@ -1,13 +1,17 @@
 """What a loss must say about itself to run on logits, in the fused head and across devices."""
 
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 from jax import Array
 
 from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Tile
 
-Measured = dict[str, Any]
-"""A pytree of per-row arrays: all that an objective keeps of its logits."""
+
+class Measured(NamedTuple):
+    """All that an objective keeps of its logits."""
+
+    summary: Summary  # of the fold from which the loss follows
+    figures: Row  # what its other folds found
 
 
 class FoldClasses(Protocol):
@@ -20,11 +24,32 @@ class FoldClasses(Protocol):
 class Objective(Protocol):
     """Differentiable per-row outputs. `row["counted"]` is 0 in rows whose outputs are 0."""
 
+    @property
+    def name(self) -> str:
+        """The kind of call, for the choice of a back end."""
+
+    @property
+    def output_count(self) -> int:
+        """The first output is the loss."""
+
+    @property
+    def statistics(self) -> bool:
+        """Whether the measured figures are those of `RowStats`."""
+
+    @property
+    def judges_targets(self) -> bool:
+        """Whether only `target_sums` can tell which rows are valid, and so how they weigh."""
+
+    def target_sums(self, measured: Measured) -> tuple[Array, Array] | None:
+        """Each row's target mass and its negative part, or None for class ids."""
+
     def single_fold(self) -> Fold | None:
         """The fold whose summary is all that the gradient needs, if there is one."""
 
-    def measure(self, fold_classes: FoldClasses, row: Row) -> Measured:
-        """Reads the logits. The result of the single fold, if any, is kept as `summary`."""
+    def measure(
+        self, fold_classes: FoldClasses, row: Row, summary: Summary | None = None
+    ) -> Measured:
+        """Reads the logits. `summary` is the single fold's result, if that is known already."""
 
     def outputs(self, measured: Measured, row: Row) -> tuple[Array, ...]:
         """Each row's results."""

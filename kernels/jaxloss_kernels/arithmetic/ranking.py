@@ -1,5 +1,7 @@
 """Statistics that need a row's merged maximum or label, and so take a pass of their own."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -43,7 +45,7 @@ def _index_of(key: Array | None) -> Array:
 
 def prediction_and_entropy(fold_classes: FoldClasses, row: Row) -> tuple[Array, Array]:
     """Both need the row's maximum, which the loss may have done without."""
-    shift = shift_of(fold_classes(Fold(_no_terms, logits), row, only="logits"), Math())
+    shift = shift_of(fold_classes(Fold("maximum", _no_terms, logits), row, only="logits"), Math())
 
     def terms(tile: Tile, _: Array) -> Sums:
         x, top = logits(tile), tile.row["top"]
@@ -52,7 +54,7 @@ def prediction_and_entropy(fold_classes: FoldClasses, row: Row) -> tuple[Array, 
         moment = exponential * tile.math.exponent(distance)
         return {"moment": moment, **exponential_terms(tile, x, top, exponential, "maximum")}
 
-    fold = Fold(terms, peak=lambda tile: _first_maximum_key(tile, logits(tile)))
+    fold = Fold("entropy", terms, lambda tile: _first_maximum_key(tile, logits(tile)))
     key, sums = fold_classes(fold, {**row, "top": shift}, only="logits")
     beyond = jnp.maximum(sums["rest"] + (sums["ties"] - 1), 0)
     return _index_of(key), jnp.log1p(beyond) - sums["moment"] / (1 + beyond)
@@ -67,15 +69,18 @@ def rank(fold_classes: FoldClasses, row: Row, label_logit: Array) -> Array:
         ahead = jnp.maximum(math.greater(x, mark), math.at_least(x, mark) * earlier)
         return {"rank": ahead}
 
-    summary = fold_classes(Fold(terms), {**row, "mark": Math().finite(label_logit)}, only="logits")
+    summary = fold_classes(
+        Fold("rank", terms), {**row, "mark": Math().finite(label_logit)}, only="logits"
+    )
     return summary.sums["rank"].astype(jnp.int32)
 
 
 def label_of_targets(fold_classes: FoldClasses, row: Row) -> tuple[Row, Array]:
     """The row with its dense targets' first maximum as its label, and that label's logit."""
-    top = fold_classes(Fold(_no_terms, lambda tile: widened(tile, "targets")), row).shift
-    first = Fold(_no_terms, lambda tile: _first_maximum_key(tile, widened(tile, "targets")))
+    targets = partial(widened, name="targets")
+    top = shift_of(fold_classes(Fold("top_target", _no_terms, targets), row), Math())
+    first = Fold("label", _no_terms, lambda tile: _first_maximum_key(tile, targets(tile)))
     label = _index_of(fold_classes(first, {**row, "top": top}).shift)
     row = {**row, "label": label - row["first_column"]}
-    picked = fold_classes(Fold(_no_terms, at_label=label_logit), row, only="logits")
+    picked = fold_classes(Fold("label_logit", _no_terms, at_label=label_logit), row, only="logits")
     return row, picked.sums["label_logit"]

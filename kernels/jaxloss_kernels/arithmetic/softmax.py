@@ -1,7 +1,5 @@
 """Softmax and log-softmax, and their pullbacks, as fold-then-write passes."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -17,14 +15,6 @@ from jaxloss_kernels.arithmetic.normalizer import (
     widened,
 )
 from jaxloss_kernels.tiles import Fold, Math, Prepare, Row, Shortcut, Summary, Sums, Tile, Write
-
-
-class RowPass(NamedTuple):
-    """The arguments of `Backend.fold_and_write`."""
-
-    fold: Fold
-    prepare: Prepare
-    write: Write
 
 
 def normalizer(summary: Summary, row: Row, math: Math) -> Row:
@@ -51,11 +41,11 @@ def normalized(tile: Tile) -> Array:
     return gap - tile.row["log_total"]
 
 
-def forward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
+def forward(logarithmic: bool, dtype: DTypeLike) -> tuple[Fold, Prepare, Write]:
     """Reads `logits` and `where`."""
     fold = normalizer_fold("maximum" if logarithmic else None)
     write = Write(normalized, dtype, "logits", None if logarithmic else normalized)
-    return RowPass(fold, normalizer, write)
+    return fold, normalizer, write
 
 
 def _scaled(probability: Array, cotangent: Array) -> Array:
@@ -63,7 +53,7 @@ def _scaled(probability: Array, cotangent: Array) -> Array:
     return jnp.where(cotangent == 0, 0.0, probability * cotangent)
 
 
-def backward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
+def backward(logarithmic: bool, dtype: DTypeLike) -> tuple[Fold, Prepare, Write]:
     """Reads `cotangent`, and as `logits` either the forward pass's output or its input."""
 
     def cotangent(tile: Tile, output: Array) -> Array:
@@ -101,4 +91,4 @@ def backward(logarithmic: bool, dtype: DTypeLike) -> RowPass:
         return normalized(tile) * (widened(tile, "cotangent") - tile.row["pull"])
 
     write = Write(gradient, dtype, "cotangent", None if logarithmic else unguarded_gradient)
-    return RowPass(Fold(terms, shortcut=shortcut), prepare, write)
+    return Fold("pullback", terms, shortcut=shortcut), prepare, write

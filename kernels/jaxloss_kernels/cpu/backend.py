@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss_kernels.cpu.math import exp_for_bfloat16, to_bfloat16, without_selects
+from jaxloss_kernels.operands import logits_of, presence, without_mask
 from jaxloss_kernels.tiles import (
     Fold,
     Math,
@@ -28,18 +29,15 @@ from jaxloss_kernels.tiles import (
     Tile,
     Write,
     accumulator_type,
-    presence,
 )
 from jaxloss_kernels.xla import (
     BARRIERS_HOLD,
     XlaBackend,
     label_terms,
-    logits_of,
     oriented,
     per_row,
-    rounded,
+    unfused,
     whole_tile,
-    without_mask,
 )
 
 Result = TypeVar("Result")
@@ -60,20 +58,22 @@ class CpuBackend(XlaBackend):
 
     whole_rows: bool = False  # whether the operands hold all classes, as shortcuts need
 
+    on_cpu = True
+
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         logits = operands.wide["logits"]
         if _is_small(logits) or logits.shape[-1] > MOST_CLASSES:
-            return super().fold(fold, _rounded(operands))
+            return super().fold(fold, _unfused(operands))
         operands = self._masked_once(oriented(operands, self.axis))
         if fold.shortcut is None or not self.whole_rows or logits.size < FEWEST_FOR_SHORTCUTS:
             return self._reduce(fold, operands)
         terms, holds, stand_in = fold.shortcut
         shift = None if stand_in is None else label_terms(fold, operands, self.axis)[stand_in]
-        attempt = self._reduce(Fold(terms), operands, shift)
+        attempt = self._reduce(Fold(fold.name, terms), operands, shift)
         return _unless(holds(attempt, operands.row), attempt, lambda: self._reduce(fold, operands))
 
     def write(self, write: Write, operands: Operands) -> Array:
-        logits, operands = operands.wide["logits"], _rounded(operands)
+        logits, operands = operands.wide["logits"], _unfused(operands)
         if _is_small(logits):
             return super().write(write, operands)
         # Keeps per-row arithmetic from being redone for every element.
@@ -103,7 +103,7 @@ class CpuBackend(XlaBackend):
             )
             return summary, jnp.moveaxis(result, -1, self.axis)
 
-        quick = fold if fold.shortcut is None else Fold(fold.shortcut.terms)
+        quick = fold if fold.shortcut is None else Fold(fold.name, fold.shortcut.terms)
         summary, result = chain(quick, write._replace(values=write.unguarded))
         if fold.shortcut is not None:
             held = jnp.isfinite(lax.index_in_dim(result, 0, self.axis))
@@ -119,14 +119,13 @@ class CpuBackend(XlaBackend):
         return without_mask(operands, masked)
 
     def _reduce(self, fold: Fold, operands: Operands, shift: Array | None = None) -> Summary:
-        owner = fold.terms.__qualname__
         # Adding a view's zero keeps its mark from being dropped as unused.
         if fold.peak is not None:
-            tile, _ = self._private_view(operands, None, owner)
+            tile, _ = self._private_view(operands, None, fold.name)
             shift = self._over_classes(fold.peak(tile), lax.max, -jnp.inf) + tile.math.constant(0)
 
         def terms(index: int) -> tuple[Sums, Array]:
-            tile, seen = self._private_view(operands, shift, f"{owner}:{index}")
+            tile, seen = self._private_view(operands, shift, f"{fold.name}:{index}")
             return fold.terms(tile, seen), tile.math.constant(0)
 
         first, sums = terms(0), {}
@@ -147,7 +146,7 @@ class CpuBackend(XlaBackend):
             (operands, shift, column, marked_zero)
         )
         if not BARRIERS_HOLD:
-            # As `rounded` does, with no select: XLA cannot see that this factor is 1.
+            # As `unfused` does, with no select: XLA cannot see that this factor is 1.
             same = {
                 n: x.astype(dtype) * (marked_zero[0] + 1) for n, x in logits_of(operands).items()
             }
@@ -166,8 +165,8 @@ class CpuBackend(XlaBackend):
         return lax.reduce(values, np.array(identity, values.dtype), combine, (axis,))
 
 
-def _rounded(operands: Operands) -> Operands:
-    guarded = jax.tree.map(rounded, logits_of(operands))
+def _unfused(operands: Operands) -> Operands:
+    guarded = jax.tree.map(unfused, logits_of(operands))
     return operands._replace(wide=operands.wide | guarded)
 
 

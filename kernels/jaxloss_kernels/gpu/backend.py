@@ -1,13 +1,13 @@
 """The NVIDIA kernel as a back end."""
 
 from jaxloss_kernels.pallas.backend import KernelBackend
-from jaxloss_kernels.pallas.job import Job, Outputs
+from jaxloss_kernels.pallas.row_pass import PassResults, RowPass
 from jaxloss_kernels.tiles import Operands
 
 
 class GpuBackend(KernelBackend):
-    def launch(self, job: Job, operands: Operands) -> Outputs:
+    def launch(self, row_pass: RowPass, operands: Operands) -> PassResults:
         # Mosaic is slow to import, and old versions of JAX lack parts of it.
         from jaxloss_kernels.gpu.launch import launch
 
-        return launch(job, operands, self.interpret)
+        return launch(row_pass, operands, self.interpret)

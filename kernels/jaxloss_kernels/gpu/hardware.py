@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from jaxloss_kernels.gpu.plan import Plan
+from jaxloss_kernels.gpu.plan import ThreadPlan
 from jaxloss_kernels.gpu.registers import (
     Register,
     count_of,
@@ -26,7 +26,7 @@ from jaxloss_kernels.gpu.registers import (
     ptx,
     repack,
 )
-from jaxloss_kernels.gpu.threads import WARP, Reduction, Ref, Span
+from jaxloss_kernels.gpu.threads import WARP, Reducer, Ref, Span
 from jaxloss_kernels.tiles import lowest
 
 
@@ -68,13 +68,13 @@ def _special(name: str) -> Array:
     return per_thread(lambda: read([integer(32)]), [], [], jnp.int32)
 
 
-def _combine(reduction: Reduction, first: Register, second: Register) -> Register:
+def _combine(reduction: Reducer, first: Register, second: Register) -> Register:
     if isinstance(first.type, ir.IntegerType):
         return (arith.maxsi if reduction == "max" else arith.addi)(first, second)
     return (arith.maximumf if reduction == "max" else arith.addf)(first, second)
 
 
-def _reduce_pairwise(reduction: Reduction, scalars: Sequence[Register]) -> Register:
+def _reduce_pairwise(reduction: Reducer, scalars: Sequence[Register]) -> Register:
     if len(scalars) == 1:
         return scalars[0]
     half = len(scalars) // 2
@@ -90,7 +90,7 @@ def _runs(scalars: list[Register], length: int) -> list[list[Register]]:
 class HardwareThreads:
     """See `Threads` for what each method does."""
 
-    plan: Plan
+    plan: ThreadPlan
 
     def shelf_type(self, dtype: DTypeLike) -> Any:
         plan = self.plan
@@ -170,7 +170,7 @@ class HardwareThreads:
 
         return per_thread(emit, [], [], jnp.int32, span.size)
 
-    def reduce(self, reduction: Reduction, span: Span, tile: Array) -> Array:
+    def reduce(self, reduction: Reducer, span: Span, tile: Array) -> Array:
         def emit(active: list[Register], scalars: list[Register]) -> list[Register]:
             identity = mgpu.c(lowest(tile.dtype) if reduction == "max" else 0, scalars[0].type)
             totals = [

@@ -16,15 +16,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxloss_kernels.gpu.plan import Plan, ceil_div
-from jaxloss_kernels.gpu.threads import WARP, Flag, Reduction, Ref, Span
+from jaxloss_kernels.gpu.plan import ThreadPlan, ceil_div
+from jaxloss_kernels.gpu.threads import WARP, Flag, Reducer, Ref, Span
 from jaxloss_kernels.tiles import lowest
 
 _FAULTS = ("an access out of bounds", "a misaligned access", "a race between threads")
 _NOBODY = -1
 
 
-def empty_ledger(plan: Plan, rows: int, classes: int) -> Array:
+def empty_ledger(plan: ThreadPlan, rows: int, classes: int) -> Array:
     """For each team, the thread that owns each of its elements and then a flag for each fault."""
     elements = min(rows, plan.rows_per_team) * classes
     return jnp.full((ceil_div(rows, plan.rows_per_team), elements + len(_FAULTS)), _NOBODY, "int32")
@@ -45,7 +45,7 @@ class InterpretedThreads:
     also be an operand, must be touched by one thread only. `ledger` records which.
     """
 
-    plan: Plan
+    plan: ThreadPlan
     result: Ref | None = None
     ledger: Ref | None = None
 
@@ -138,7 +138,7 @@ class InterpretedThreads:
     def places(self, span: Span) -> Array:
         return self._tile(span, lax.iota(jnp.int32, span.length))
 
-    def reduce(self, reduction: Reduction, span: Span, tile: Array) -> Array:
+    def reduce(self, reduction: Reducer, span: Span, tile: Array) -> Array:
         tile, active = self._tile(span, tile), self._by_run(span.active)
         if reduction == "max":
             return jnp.where(active, tile, lowest(tile.dtype)).max((1, 2), keepdims=True)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloss_kernels.gpu.plan import Plan, ceil_div
+from jaxloss_kernels.gpu.plan import ThreadPlan, ceil_div
 from jaxloss_kernels.gpu.threads import WARP, Flag, Ref, Span, Threads
-from jaxloss_kernels.pallas.job import Job
+from jaxloss_kernels.pallas.row_pass import RowPass
 from jaxloss_kernels.tiles import (
     Fold,
     Math,
@@ -59,10 +59,12 @@ def _log1p(x: Array) -> Array:
 
 
 class RowKernel:
-    """One thread's share of a job."""
+    """One thread's share of a row_pass."""
 
-    def __init__(self, job: Job, plan: Plan, threads: Threads, memory: Memory) -> None:
-        self.job, self.plan, self.threads, self.memory = job, plan, threads, memory
+    def __init__(
+        self, row_pass: RowPass, plan: ThreadPlan, threads: Threads, memory: Memory
+    ) -> None:
+        self.row_pass, self.plan, self.threads, self.memory = row_pass, plan, threads, memory
         self.math = Math(exp=threads.exp, log1p=_log1p, stop_gradient=lambda x: x)
         self.rows, self.classes = memory.operands.wide["logits"].shape
 
@@ -76,7 +78,7 @@ class RowKernel:
         self.skew = (self.row * excess) & (plan.alignment - 1) if excess else 0
 
     def run(self) -> None:
-        job, plan, operands = self.job, self.plan, self.memory.operands
+        row_pass, plan, operands = self.row_pass, self.plan, self.memory.operands
         if plan.shelved:
             self._over_steps(self._prefetch, None)
         # These pieces stay in registers from the fold to the write.
@@ -87,18 +89,20 @@ class RowKernel:
         if plan.shelved:
             self.threads.await_prefetches()
 
-        if job.fold is not None:
-            absorb = functools.partial(self._absorb, job.fold, row)
-            summary = self._merge_lanes(job.fold, row, self._sweep(absorb, self._empty(), kept))
+        if row_pass.fold is not None:
+            absorb = functools.partial(self._absorb, row_pass.fold, row)
+            summary = self._merge_lanes(
+                row_pass.fold, row, self._sweep(absorb, self._empty(), kept)
+            )
             is_first = _both(self.has_row, self.lane == 0)
             for ref, scalar in zip(
                 *map(jax.tree.leaves, (self.memory.summary, summary)), strict=True
             ):
                 self.threads.store(ref, Span(self.row, [0], [is_first], 1), scalar)
-            if job.prepare is not None:
-                row = job.prepare(summary, row, self.math)
-        if job.write is not None:
-            self._sweep(functools.partial(self._write, job.write, row), None, kept)
+            if row_pass.prepare is not None:
+                row = row_pass.prepare(summary, row, self.math)
+        if row_pass.write is not None:
+            self._sweep(functools.partial(self._write, row_pass.write, row), None, kept)
 
     def _middle(self, step: Array | int) -> Span:
         """Whole, aligned runs. Neighbouring lanes take neighbouring runs."""

@@ -1,4 +1,4 @@
-"""From a job and its operands to one Pallas kernel call."""
+"""From a row_pass and its operands to one Pallas kernel call."""
 
 import functools
 from collections.abc import Callable
@@ -13,41 +13,47 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss_kernels.gpu.hardware import HardwareThreads
 from jaxloss_kernels.gpu.interpreted import InterpretedThreads, empty_ledger, raise_faults
 from jaxloss_kernels.gpu.kernel import Memory, RowKernel
-from jaxloss_kernels.gpu.plan import Plan, Work, ceil_div, choose_plan
+from jaxloss_kernels.gpu.plan import ThreadPlan, ThreadWork, ceil_div, plan_threads
 from jaxloss_kernels.gpu.support import compute_capability
 from jaxloss_kernels.gpu.threads import WARPGROUP, Ref
 from jaxloss_kernels.gpu.unvarying import unvarying
 from jaxloss_kernels.pallas.donation import knowing_donation
-from jaxloss_kernels.pallas.job import Job, Outputs, full_sized, replaced_operand, survey
+from jaxloss_kernels.pallas.row_pass import (
+    PassResults,
+    RowPass,
+    full_sized,
+    replaced_operand,
+    survey,
+)
 from jaxloss_kernels.tiles import Operands
 
 
-def launch(job: Job, operands: Operands, interpret: bool) -> Outputs:
-    """The row summaries if the job folds, and the result if it writes."""
+def launch(row_pass: RowPass, operands: Operands, interpret: bool) -> PassResults:
+    """The row summaries if the pass folds, and the result if it writes."""
     operands = unvarying(operands)
-    replaced = replaced_operand(job, operands)
-    call = functools.partial(_call, job, interpret)
+    replaced = replaced_operand(row_pass, operands)
+    call = functools.partial(_call, row_pass, interpret)
     if replaced is None or interpret:
         # The interpreter always works in place, since that is where threads could race.
         return call(operands, replaced is not None)
     return knowing_donation(call, operands, replaced)
 
 
-def _plan(job: Job, operands: Operands, operations: int) -> Plan:
+def _plan(row_pass: RowPass, operands: Operands, operations: int) -> ThreadPlan:
     rows, classes = operands.wide["logits"].shape
-    work = Work(
+    work = ThreadWork(
         rows,
         classes,
         read_sizes=tuple(array.dtype.itemsize for array in full_sized(operands).values()),
-        write_size=0 if job.write is None else jnp.dtype(job.write.dtype).itemsize,
-        folds=job.fold is not None,
+        write_size=0 if row_pass.write is None else jnp.dtype(row_pass.write.dtype).itemsize,
+        folds=row_pass.fold is not None,
         operations=operations,
         has_clusters=compute_capability() >= (9, 0),
     )
-    return choose_plan(work)
+    return plan_threads(work)
 
 
-def _mesh(job: Job, plan: Plan, rows: int, interpret: bool) -> dict[str, Any]:
+def _mesh(row_pass: RowPass, plan: ThreadPlan, rows: int, interpret: bool) -> dict[str, Any]:
     teams = ceil_div(rows, plan.rows_per_team)
     if interpret:
         # With several devices, the interpreter resets each one's clocks while the others still
@@ -56,7 +62,7 @@ def _mesh(job: Job, plan: Plan, rows: int, interpret: bool) -> dict[str, Any]:
         checks = plgpu.InterpretGPUParams(detect_races=alone)
         return {"grid": (teams,), "grid_names": ("team",), "interpret": checks}
     # Blocks that only write have nothing to tell each other.
-    cluster = plan.blocks if job.fold else 1
+    cluster = plan.blocks if row_pass.fold else 1
     return {
         "grid": (teams * plan.blocks // cluster,),
         "grid_names": ("team",),
@@ -67,21 +73,21 @@ def _mesh(job: Job, plan: Plan, rows: int, interpret: bool) -> dict[str, Any]:
     }
 
 
-def _call(job: Job, interpret: bool, operands: Operands, in_place: bool) -> Outputs:
-    summary_type, operations = survey(job, operands)
-    plan, shape = _plan(job, operands, operations), operands.wide["logits"].shape
+def _call(row_pass: RowPass, interpret: bool, operands: Operands, in_place: bool) -> PassResults:
+    summary_type, operations = survey(row_pass, operands)
+    plan, shape = _plan(row_pass, operands, operations), operands.wide["logits"].shape
     threads = InterpretedThreads(plan) if interpret else HardwareThreads(plan)
-    result_type = job.write and jax.ShapeDtypeStruct(shape, job.write.dtype)
+    result_type = row_pass.write and jax.ShapeDtypeStruct(shape, row_pass.write.dtype)
     out_types, out_structure = jax.tree.flatten((summary_type, None if in_place else result_type))
     shelved = full_sized(operands) if plan.shelved else {}
     scratch_types = {name: threads.shelf_type(array.dtype) for name, array in shelved.items()}
-    if job.fold and plan.warps_per_row > 1:
+    if row_pass.fold and plan.warps_per_row > 1:
         scratch_types["board"] = threads.board_type(len(jax.tree.leaves(summary_type)))
 
     columns = jax.tree.map(lambda x: x.reshape(-1, 1), (operands.row, operands.label))
     wide, overwritten = dict(operands.wide), {}
-    if in_place and job.write and job.write.replaces:
-        overwritten[job.write.replaces] = wide.pop(job.write.replaces)
+    if in_place and row_pass.write and row_pass.write.replaces:
+        overwritten[row_pass.write.replaces] = wide.pop(row_pass.write.replaces)
     inputs, in_structure = jax.tree.flatten((wide, *columns))
 
     def with_mutable(overwritten: dict[str, Ref], ledger: Ref | None) -> list[Array]:
@@ -93,10 +99,10 @@ def _call(job: Job, interpret: bool, operands: Operands, in_place: bool) -> Outp
                 Operands(wide | overwritten, row, label), summary, result, shelves, board
             )
             running = InterpretedThreads(plan, result, ledger) if interpret else threads
-            RowKernel(job, plan, running, memory).run()
+            RowKernel(row_pass, plan, running, memory).run()
 
         scratch = {name: kind for name, kind in scratch_types.items() if kind is not None}
-        mesh = _mesh(job, plan, shape[0], interpret)
+        mesh = _mesh(row_pass, plan, shape[0], interpret)
         return plgpu.kernel(row_kernel, out_type=out_types, scratch_types=scratch, **mesh)(*inputs)
 
     ledger = empty_ledger(plan, *shape) if interpret else None

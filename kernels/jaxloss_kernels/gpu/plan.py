@@ -15,7 +15,7 @@ _BUSY_BLOCKS = 256  # about two on each multiprocessor
 _SHELF_BYTES = 72 * 1024
 
 
-class Plan(NamedTuple):
+class ThreadPlan(NamedTuple):
     """A team of `blocks` thread blocks takes one row or several, with `lanes` threads to each.
 
     In each of `steps` steps a thread takes `runs` runs of `length` elements.
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
         return self.lanes // WARP
 
 
-class Work(NamedTuple):
+class ThreadWork(NamedTuple):
     """All that a plan depends on."""
 
     rows: int
@@ -63,7 +63,7 @@ def _power_of_two_from(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def choose_plan(work: Work) -> Plan:
+def plan_threads(work: ThreadWork) -> ThreadPlan:
     """Keep a row in registers if it fits, else in shared memory, else read it twice."""
     length = alignment = _run_length(work)
     # A row that starts off a boundary reaches into runs that are partly its neighbours'.
@@ -73,7 +73,7 @@ def choose_plan(work: Work) -> Plan:
     lanes = _power_of_two_from(ceil_div(count, most_runs))
     if lanes <= _BLOCK:
         block = max(lanes, WARPGROUP)
-        return Plan(lanes, length, ceil_div(count, lanes), block=block, alignment=alignment)
+        return ThreadPlan(lanes, length, ceil_div(count, lanes), block=block, alignment=alignment)
 
     blocks, shelved = ceil_div(count, _BLOCK * most_runs), False  # enough for a single step
     if work.folds:
@@ -87,10 +87,10 @@ def choose_plan(work: Work) -> Plan:
     lanes = _BLOCK * blocks
     steps = ceil_div(count, lanes * most_runs)
     runs = ceil_div(count, lanes * steps)
-    return Plan(lanes, length, runs, steps, _BLOCK, blocks, alignment, shelved and steps > 1)
+    return ThreadPlan(lanes, length, runs, steps, _BLOCK, blocks, alignment, shelved and steps > 1)
 
 
-def _most_runs(work: Work, length: int) -> int:
+def _most_runs(work: ThreadWork, length: int) -> int:
     """The compiler interleaves a step's elements, so long arithmetic has registers for few."""
     elements = _STEP_ELEMENTS
     for limit in _OPERATION_LIMITS:
@@ -98,7 +98,7 @@ def _most_runs(work: Work, length: int) -> int:
     return min(elements // length, 8 if length == 1 else 4)
 
 
-def _run_length(work: Work) -> int:
+def _run_length(work: ThreadWork) -> int:
     widest = max(*work.read_sizes, work.write_size)
     length = _ACCESS_BYTES // widest
     if work.classes < 16 * length:

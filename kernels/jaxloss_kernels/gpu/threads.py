@@ -11,7 +11,7 @@ from jax import Array
 
 Ref = Any
 Flag = Array | bool
-Reduction = Literal["max", "sum"]
+Reducer = Literal["max", "sum"]
 
 WARP = 32
 WARPGROUP = 128
@@ -61,7 +61,7 @@ class Threads(Protocol):
     def places(self, span: Span) -> Array:
         """A tile of each element's index in its run."""
 
-    def reduce(self, reduction: Reduction, span: Span, tile: Array) -> Array:
+    def reduce(self, reduction: Reducer, span: Span, tile: Array) -> Array:
         """A scalar from the active runs of a tile."""
 
     def shuffle(self, scalar: Array, distance: int) -> Array:

@@ -1,5 +1,5 @@
 """The fused head: logits are made a tile at a time, used, and forgotten."""
 
-from jaxloss_kernels.head.source import Head
+from jaxloss_kernels.head.source import Head, Strategy
 
-__all__ = ["Head"]
+__all__ = ["Head", "Strategy"]

@@ -16,8 +16,7 @@ from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head.bits import from_bits, to_bits
 from jaxloss_kernels.head.float16 import float16_gain
 from jaxloss_kernels.head.projection import ClassTile, scan_tiles
-from jaxloss_kernels.head.setup import Setup
-from jaxloss_kernels.head.sweep import Sweep
+from jaxloss_kernels.head.sweep import Setup, Sweep
 from jaxloss_kernels.source import Arrays, Names
 from jaxloss_kernels.tiles import Math, Row
 
@@ -69,11 +68,13 @@ def chunks_outside(setup: Setup, weights: Array, wanted: Names) -> tuple[Measure
     """The measurements and the gradients of the weighted sum, in the accumulators' type."""
     engine, objective, arrays, _ = setup.job
     student, chunks, axes = setup.student, setup.chunks(), _class_axes(setup, wanted)
-    one_pass = engine.one_pass and setup.plan.classes == student.classes and not _is_float16(setup)
+    one_pass = (
+        engine.backend.one_pass and setup.plan.classes == student.classes and not _is_float16(setup)
+    )
 
     def chunk_step(totals: Arrays, index: Array) -> tuple[Arrays, Any]:
         hidden, row, weight = chunks.take((setup.hidden, setup.job.row, weights), index)
-        sweep, live = setup.sweep(hidden), weight != 0
+        sweep, live = Sweep(setup, hidden), weight != 0
         states = _only_rows(live, hidden["logits"])
         gradient = None
         if one_pass and objective.single_fold() is not None:
@@ -114,7 +115,7 @@ def tiles_outside(
     def tile_step(results: Arrays, tile: ClassTile) -> tuple[Arrays, None]:
         def chunk_step(sums: Arrays, index: Array) -> tuple[Arrays, None]:
             hidden, seen = chunks.take((setup.hidden, tile.view(row)), index)
-            gradient = _tile_gradient(setup, setup.sweep(hidden), tile, seen)
+            gradient = _tile_gradient(setup, Sweep(setup, hidden), tile, seen)
             parts = student.gradients(hidden["logits"], tile, seen, gradient, wanted)
             starts = {name: 0 if name in axes else index * chunks.size for name in sums}
             return {name: _add_at(sums[name], parts[name], starts[name], 0) for name in sums}, None

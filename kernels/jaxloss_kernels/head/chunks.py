@@ -28,6 +28,7 @@ class Chunks:
             order = jnp.pad(_counted_first(counted, self.slot), (0, -counted.size % size))
             self.order = order.reshape(self.count, size)
 
+    @jax.named_scope("take_chunk")
     def take(self, tree: Any, index: Array | int) -> Any:
         """One chunk of each leaf. Slots past the last counted row are zero."""
         if self.count == 1:
@@ -36,6 +37,7 @@ class Chunks:
         tree, rows = lax.optimization_barrier((tree, self.order[index]))
         return jax.tree.map(lambda x: _keep(filled, _gather(x, rows)) if x.ndim else x, tree)
 
+    @jax.named_scope("restore_rows")
     def restore(self, stacked: Any) -> Any:
         """From `[count, size, ...]` back to the rows' order, with zeros in uncounted rows."""
 

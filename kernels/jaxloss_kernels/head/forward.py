@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head.projection import ClassTile
-from jaxloss_kernels.head.setup import Setup
+from jaxloss_kernels.head.sweep import Setup, Sweep
 from jaxloss_kernels.source import Arrays, Logits
 from jaxloss_kernels.tiles import Row
 
@@ -18,7 +18,7 @@ def measure(setup: Setup) -> Measured:
 
     def step(_: None, index: Array) -> tuple[None, Measured]:
         hidden, row = chunks.take((setup.hidden, job.row), index)
-        return None, job.objective.measure(setup.sweep(hidden).fold, row)
+        return None, job.objective.measure(Sweep(setup, hidden).fold, row)
 
     return chunks.restore(chunks.scan(step, None)[1])
 

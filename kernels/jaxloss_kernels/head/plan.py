@@ -19,7 +19,7 @@ ACCELERATOR_SMALL_TILE = 16384
 FEWEST_CHUNKS, SMALLEST_CHUNK, SMALLEST_FROZEN_CHUNK = 7, 512, 256
 
 
-class Plan(NamedTuple):
+class TilePlan(NamedTuple):
     rows: int  # in a chunk
     classes: int  # in a tile
     keep: bool  # whether a chunk's logits are kept for its later passes, or made again
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 
 def plan_tiles(
     rows: int, state_bytes: int, classes: int, *, on_cpu: bool, strategy: str, frozen: bool
-) -> Plan:
+) -> TilePlan:
     """`state_bytes` is the size of one hidden state. A `frozen` head gets no gradient."""
     keep = strategy != "memory"
     if on_cpu:
@@ -39,9 +39,9 @@ def plan_tiles(
             chunk = min(chunk, max(state_bytes // 8, SMALLEST_FROZEN_CHUNK))
         keep &= cached or strategy == "speed" or frozen or state_bytes >= CPU_THIN_HEAD
         tile = classes if cached else even_parts(classes, CPU_CLASSES, 16)
-        return Plan(even_parts(rows, chunk, 16), tile, keep)
+        return TilePlan(even_parts(rows, chunk, 16), tile, keep)
     if keep:
         chunk, tile = min(ACCELERATOR_ROWS, max(ACCELERATOR_LOGITS // classes, 128)), classes
     else:
         chunk, tile = ACCELERATOR_ROWS, ACCELERATOR_SMALL_TILE
-    return Plan(even_parts(rows, chunk, 16), even_parts(classes, tile, 128), keep)
+    return TilePlan(even_parts(rows, chunk, 16), even_parts(classes, tile, 128), keep)

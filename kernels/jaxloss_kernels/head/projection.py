@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxloss_kernels.engine import from_column
 from jaxloss_kernels.head.bits import slice_along
 from jaxloss_kernels.head.float16 import against_gains
+from jaxloss_kernels.operands import from_column
 from jaxloss_kernels.tiles import Row, accumulator_type
 
 Carry = TypeVar("Carry")
@@ -98,6 +98,7 @@ class Projection:
         column = lax.broadcasted_iota(jnp.int32, head.shape, self.class_axis)
         return jnp.where(column < row["num_classes"], head, 0)
 
+    @jax.named_scope("head_logits")
     def logits(self, hidden: Array, tile: ClassTile) -> Array:
         logits = self._matmul(
             hidden, (hidden.ndim - 1,), self._head_tile(tile), (1 - self.class_axis,)
@@ -114,6 +115,7 @@ class Projection:
         edge = lax.optimization_barrier(jnp.where(repeated, -jnp.inf, edge))
         return lax.optimization_barrier(lax.dynamic_update_slice_in_dim(logits, edge, 0, -1))
 
+    @jax.named_scope("head_gradients")
     def gradients(
         self, hidden: Array, tile: ClassTile, row: Row, gradient: Array, wanted: frozenset[str]
     ) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """The fused head as a source of logits."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,11 @@ from jaxloss_kernels.head import backward, forward
 from jaxloss_kernels.head.alignment import cropped, pad_classes
 from jaxloss_kernels.head.plan import SMALLEST_CHUNK, plan_tiles
 from jaxloss_kernels.head.projection import Projection
-from jaxloss_kernels.head.setup import Setup
+from jaxloss_kernels.head.sweep import Setup
 from jaxloss_kernels.source import Arrays, Job, Names
 from jaxloss_kernels.tiles import accumulator_type
 
+Strategy = Literal["auto", "speed", "memory"]
 PREFIXES = {"logits": "", "teacher": "teacher_"}
 
 
@@ -22,23 +24,31 @@ PREFIXES = {"logits": "", "teacher": "teacher_"}
 class Head:
     """Reads `hidden` `[rows, H]`, `head` and `bias`, and the same with `teacher_` before them."""
 
-    transposed: Names  # the heads that are [classes, H]
+    transposed: Names
     precision: lax.PrecisionLike
-    strategy: str
-    # The compiler has split the rows, so chunks would gather them. They may have several axes.
-    whole_rows: bool = False
-    trained: Names = frozenset({"hidden", "head", "bias"})
+    strategy: Strategy
+
+    tiled = True
+
+    @property
+    def keeps_gradients(self) -> bool:
+        return self.strategy != "memory"
+
+    def prepared(self, arrays: Arrays) -> tuple[Arrays, jax.ShapeDtypeStruct]:
+        classes = arrays["head"].shape[0 if "head" in self.transposed else 1]
+        dtype = accumulator_type(*(x.dtype for x in arrays.values()))
+        return arrays, jax.ShapeDtypeStruct((*arrays["hidden"].shape[:-1], classes), dtype)
 
     def _aligned(self, job: Job) -> Job:
         """Class tiles are aligned already, and a CPU does not mind."""
-        if job.engine.on_cpu or self.whole_rows or self.strategy == "memory":
+        if job.engine.backend.on_cpu or job.engine.automatic or self.strategy == "memory":
             return job
         heads = [f"{prefix}head" for prefix in PREFIXES.values()]
         axes = {name: int(name not in self.transposed) for name in heads}
         return pad_classes(job, axes | {f"{prefix}bias": 0 for prefix in PREFIXES.values()})
 
     def _set_up(self, job: Job, frozen: bool = False) -> Setup:
-        arrays, on_cpu = job.arrays, job.engine.on_cpu
+        arrays, on_cpu = job.arrays, job.engine.backend.on_cpu
         dtype = accumulator_type(*(array.dtype for array in arrays.values()))
         prefixes = {name: prefix for name, prefix in PREFIXES.items() if f"{prefix}head" in arrays}
         projections = {
@@ -53,7 +63,8 @@ class Head:
             for name, prefix in prefixes.items()
         }
         rows, hidden = job.row["counted"].size, arrays["hidden"].shape[-1]
-        whole = self.whole_rows or jax.export.is_symbolic_dim(rows)
+        # Chunks would gather rows that the compiler has split.
+        whole = job.engine.automatic or jax.export.is_symbolic_dim(rows)
         student = projections["logits"]
         plan = plan_tiles(
             SMALLEST_CHUNK if whole else rows,

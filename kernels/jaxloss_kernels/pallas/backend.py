@@ -8,7 +8,7 @@ from typing import Any
 from jax import Array
 
 from jaxloss_kernels.pallas.batching import batchable
-from jaxloss_kernels.pallas.job import Job, Outputs
+from jaxloss_kernels.pallas.row_pass import PassResults, RowPass
 from jaxloss_kernels.tiles import Fold, Operands, Prepare, Summary, Write
 
 
@@ -19,19 +19,19 @@ class KernelBackend(ABC):
     interpret: bool = False
 
     @abstractmethod
-    def launch(self, job: Job, operands: Operands) -> Outputs:
+    def launch(self, row_pass: RowPass, operands: Operands) -> PassResults:
         """Calls the kernel. It need not work under `vmap`."""
 
     def fold(self, fold: Fold, operands: Operands) -> Summary:
-        return self._run(Job(fold=fold), operands)[0]
+        return self._run(RowPass(fold=fold), operands)[0]
 
     def write(self, write: Write, operands: Operands) -> Array:
-        return self._run(Job(write=write), operands)[1]
+        return self._run(RowPass(write=write), operands)[1]
 
     def fold_and_write(
         self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
     ) -> tuple[Summary, Array]:
-        return self._run(Job(fold, prepare, write), operands)
+        return self._run(RowPass(fold, prepare, write), operands)
 
-    def _run(self, job: Job, operands: Operands) -> tuple[Any, Any]:
-        return batchable(partial(self.launch, job), operands)
+    def _run(self, row_pass: RowPass, operands: Operands) -> tuple[Any, Any]:
+        return batchable(partial(self.launch, row_pass), operands)

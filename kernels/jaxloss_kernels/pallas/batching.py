@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss_kernels.pallas.job import Outputs
+from jaxloss_kernels.pallas.row_pass import PassResults
 from jaxloss_kernels.tiles import Operands
 
 
-def batchable(launch: Callable[[Operands], Outputs], operands: Operands) -> Outputs:
+def batchable(launch: Callable[[Operands], PassResults], operands: Operands) -> PassResults:
     """`launch(operands)`, with a rule for `vmap`."""
 
     @jax.custom_batching.custom_vmap
-    def unbatched(operands: Operands) -> Outputs:
+    def unbatched(operands: Operands) -> PassResults:
         return launch(operands)
 
     @unbatched.def_vmap
-    def batched(size: int, is_batched: list[Any], operands: Operands) -> tuple[Outputs, Any]:
+    def batched(size: int, is_batched: list[Any], operands: Operands) -> tuple[PassResults, Any]:
         (mapped,) = is_batched
         rows = operands.wide["logits"].shape[-2]
 

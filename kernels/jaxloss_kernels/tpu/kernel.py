@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jaxloss_kernels.pallas.job import Job
+from jaxloss_kernels.pallas.row_pass import RowPass
 from jaxloss_kernels.tiles import Fold, Math, Operands, Row, Summary, Tile, Write, lowest, merge
 from jaxloss_kernels.tpu.columns import pack, unpack
-from jaxloss_kernels.tpu.plan import Plan
+from jaxloss_kernels.tpu.plan import BlockPlan
 
 Carry = TypeVar("Carry")
 Ref = Any
@@ -32,24 +32,24 @@ class Strip(NamedTuple):
 class BlockKernel:
     """Rows past the array's end hold anything. They never mix with others, and are not stored."""
 
-    job: Job
-    plan: Plan
+    row_pass: RowPass
+    plan: BlockPlan
     operand_types: Operands
     summary_type: Summary | None
 
     def __call__(self, inputs: tuple[dict[str, Ref], Ref], outputs: dict[str, Ref]) -> None:
-        job, plan, (wide, per_row) = self.job, self.plan, inputs
+        row_pass, plan, (wide, per_row) = self.row_pass, self.plan, inputs
         first_column = pl.program_id(1) * plan.block[1] if plan.grid[1] > 1 else 0
 
         def run_strip(rows: Any, _: Any, __: None) -> None:
             row, label = unpack(per_row[rows], self.operand_types[1:])
             strip = Strip(wide, rows, row, label, first_column)
-            if job.fold is not None:
-                summary = self._fold(job.fold, strip, outputs["summary"])
-                if job.prepare is not None:
-                    strip = strip._replace(row=job.prepare(summary, strip.row, Math()))
-            if job.write is not None:
-                self._write(job.write, strip, outputs["result"])
+            if row_pass.fold is not None:
+                summary = self._fold(row_pass.fold, strip, outputs["summary"])
+                if row_pass.prepare is not None:
+                    strip = strip._replace(row=row_pass.prepare(summary, strip.row, Math()))
+            if row_pass.write is not None:
+                self._write(row_pass.write, strip, outputs["result"])
 
         self._along(0, run_strip, None)
 

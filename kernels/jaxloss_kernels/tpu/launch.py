@@ -1,4 +1,4 @@
-"""From a job and its operands to Pallas kernel calls."""
+"""From a row_pass and its operands to Pallas kernel calls."""
 
 from functools import partial
 from typing import Any
@@ -12,46 +12,50 @@ from jax.typing import DTypeLike
 
 from jaxloss_kernels.pallas.backend import KernelBackend
 from jaxloss_kernels.pallas.donation import knowing_donation
-from jaxloss_kernels.pallas.job import Job, Outputs, replaced_operand, survey
+from jaxloss_kernels.pallas.row_pass import PassResults, RowPass, replaced_operand, survey
 from jaxloss_kernels.tiles import Math, Operands
 from jaxloss_kernels.tpu import interpreted
 from jaxloss_kernels.tpu.columns import pack, unpack
 from jaxloss_kernels.tpu.kernel import BlockKernel
-from jaxloss_kernels.tpu.plan import Plan, Work, choose_plan, vmem_budget
+from jaxloss_kernels.tpu.plan import BlockPlan, BlockWork, plan_blocks, vmem_budget
 from jaxloss_kernels.tpu.support import target_chip
 from jaxloss_kernels.varying import vary, varying_axes
 
-Inputs = tuple[dict[str, Array], Array]
+Packed = tuple[dict[str, Array], Array]
 """The wide operands in types that the kernel can load, and the packed per-row ones."""
 
 
 class TpuBackend(KernelBackend):
-    def launch(self, job: Job, operands: Operands) -> Outputs:
+    def launch(self, row_pass: RowPass, operands: Operands) -> PassResults:
         chip, inputs = target_chip(), _inputs(operands)
         rows, classes = operands.wide["logits"].shape
-        summary_type, _ = survey(Job(fold=job.fold), operands)
-        if job.write is None and not jax.tree.leaves(summary_type):
+        summary_type, _ = survey(RowPass(fold=row_pass.fold), operands)
+        if row_pass.write is None and not jax.tree.leaves(summary_type):
             return summary_type, None
         outputs: dict[str, Any] = {}
-        if job.fold is not None:
+        if row_pass.fold is not None:
             width = max(len(jax.tree.leaves(summary_type)), 1)
             outputs["summary"] = jax.ShapeDtypeStruct((rows, width), jnp.int32)
-        if job.write is not None:
-            outputs["result"] = jax.ShapeDtypeStruct((rows, classes), _loadable(job.write.dtype))
+        if row_pass.write is not None:
+            outputs["result"] = jax.ShapeDtypeStruct(
+                (rows, classes), _loadable(row_pass.write.dtype)
+            )
 
         budget = vmem_budget(chip.vmem_capacity_bytes)
-        plan = choose_plan(_work(inputs, outputs), budget, whole_rows=job.prepare is not None)
-        if job.prepare is not None and plan.grid[1] > 1:
-            summary, _ = self.launch(Job(fold=job.fold), operands)
+        plan = plan_blocks(_work(inputs, outputs), budget, whole_rows=row_pass.prepare is not None)
+        if row_pass.prepare is not None and plan.grid[1] > 1:
+            summary, _ = self.launch(RowPass(fold=row_pass.fold), operands)
             assert summary is not None
-            prepared = operands._replace(row=job.prepare(summary, operands.row, Math()))
-            return summary, self.launch(Job(write=job.write), prepared)[1]
+            prepared = operands._replace(row=row_pass.prepare(summary, operands.row, Math()))
+            return summary, self.launch(RowPass(write=row_pass.write), prepared)[1]
 
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
         # A second simulated core is slow to start, so only rows to share get one.
         checks = self.interpret and interpreted.checks(min(chip.num_cores, plan.grid[0]))
-        call = partial(_call, BlockKernel(job, plan, types, summary_type), outputs, budget, checks)
-        replaced = replaced_operand(job, operands)
+        call = partial(
+            _call, BlockKernel(row_pass, plan, types, summary_type), outputs, budget, checks
+        )
+        replaced = replaced_operand(row_pass, operands)
         if self.interpret:
             # In place is the harder test, but the interpreter cannot do it with ragged blocks.
             in_place = replaced is not None and not (
@@ -63,8 +67,8 @@ class TpuBackend(KernelBackend):
         else:
             outputs = call(inputs, False)
         return (
-            job.fold and jax.tree.map(jnp.ravel, unpack(outputs["summary"], summary_type)),
-            job.write and outputs["result"].astype(job.write.dtype),
+            row_pass.fold and jax.tree.map(jnp.ravel, unpack(outputs["summary"], summary_type)),
+            row_pass.write and outputs["result"].astype(row_pass.write.dtype),
         )
 
 
@@ -73,7 +77,7 @@ def _loadable(dtype: DTypeLike) -> DTypeLike:
     return jnp.float32 if dtype == jnp.float16 else dtype
 
 
-def _inputs(operands: Operands) -> Inputs:
+def _inputs(operands: Operands) -> Packed:
     shape = operands.wide["logits"].shape
 
     def load_as(array: Array) -> Array:
@@ -91,15 +95,15 @@ def _inputs(operands: Operands) -> Inputs:
     return vary(inputs, varying_axes(inputs))
 
 
-def _work(inputs: Inputs, outputs: dict[str, Any]) -> Work:
+def _work(inputs: Packed, outputs: dict[str, Any]) -> BlockWork:
     rows, classes = inputs[0]["logits"].shape
     wide = [array for array in inputs[0].values() if array.shape[1] == classes]
     wide += [outputs["result"]] if "result" in outputs else []
     narrow = len(jax.tree.leaves((inputs, outputs))) - len(wide)
-    return Work(rows, classes, tuple(array.dtype.itemsize for array in wide), narrow)
+    return BlockWork(rows, classes, tuple(array.dtype.itemsize for array in wide), narrow)
 
 
-def _wide_spec(plan: Plan, array: Any) -> pl.BlockSpec:
+def _wide_spec(plan: BlockPlan, array: Any) -> pl.BlockSpec:
     """An axis of size 1 is broadcast, so every step takes the same block along it."""
     has_rows, has_classes = (size > 1 for size in array.shape)
     return pl.BlockSpec(
@@ -108,7 +112,7 @@ def _wide_spec(plan: Plan, array: Any) -> pl.BlockSpec:
     )
 
 
-def _packed_spec(plan: Plan, array: Any) -> pl.BlockSpec:
+def _packed_spec(plan: BlockPlan, array: Any) -> pl.BlockSpec:
     return pl.BlockSpec((plan.block[0], array.shape[1]), lambda down, _: (down, 0))
 
 
@@ -117,19 +121,19 @@ def _call(
     outputs: dict[str, Any],
     budget: int,
     interpret: pltpu.InterpretParams | bool,
-    inputs: Inputs,
+    inputs: Packed,
     in_place: bool,
 ) -> dict[str, Array]:
-    job, plan, (wide, per_row) = kernel.job, kernel.plan, inputs
+    row_pass, plan, (wide, per_row) = kernel.row_pass, kernel.plan, inputs
     in_specs = jax.tree.map(partial(_wide_spec, plan), wide), _packed_spec(plan, per_row)
     specs = {"result": _wide_spec, "summary": _packed_spec}
     varying = jax.typeof(per_row).manual_axis_type
     # Pallas numbers the leaves, and a dictionary's are in the order of its keys.
-    replaces = job.write.replaces if in_place and job.write else None
+    replaces = row_pass.write.replaces if in_place and row_pass.write else None
     aliases = {sorted(wide).index(replaces): 0} if replaces else {}
     parameters = pltpu.CompilerParams(
         # A row's summary passes from block to block, so one core must take them in order.
-        dimension_semantics=("parallel", "arbitrary" if job.fold else "parallel"),
+        dimension_semantics=("parallel", "arbitrary" if row_pass.fold else "parallel"),
         vmem_limit_bytes=budget,
     )
     # Mosaic has no 64-bit types, which Python numbers would otherwise take.

@@ -21,7 +21,7 @@ STEP_BYTES = 4 * 2**20
 Shape = tuple[int, int]
 
 
-class Work(NamedTuple):
+class BlockWork(NamedTuple):
     """What the size of a block depends on."""
 
     rows: int
@@ -30,7 +30,7 @@ class Work(NamedTuple):
     narrow_arrays: int  # those with a few 32-bit values per row, which are padded to `LANES`
 
 
-class Plan(NamedTuple):
+class BlockPlan(NamedTuple):
     """Each size is a whole axis or a multiple of the registers', and tiles divide blocks."""
 
     grid: Shape
@@ -43,7 +43,7 @@ def vmem_budget(capacity: int) -> int:
     return capacity * 3 // 4
 
 
-def choose_plan(work: Work, budget: int, whole_rows: bool) -> Plan:
+def plan_blocks(work: BlockWork, budget: int, whole_rows: bool) -> BlockPlan:
     """With `whole_rows`, a block spans the classes if the budget allows it at all."""
     step_limit = (budget - LIVE_TILES * TILE_ELEMENTS * 4) // BUFFERS
     step_target = min(STEP_BYTES, step_limit)
@@ -69,4 +69,4 @@ def choose_plan(work: Work, budget: int, whole_rows: bool) -> Plan:
 
     block = (tiles_down * tile_height, tiles_across * tile_width)
     grid = (cdiv(work.rows, block[0]), cdiv(work.classes, block[1]))
-    return Plan(grid, block, (tile_height, tile_width))
+    return BlockPlan(grid, block, (tile_height, tile_width))

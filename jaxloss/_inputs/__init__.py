@@ -1,0 +1,1 @@
+"""From a caller's arguments to one dictionary of inputs, which `table` describes."""

@@ -1,0 +1,108 @@
+"""Checks of labels, which follow those of the weights, and the canonical form of class ids."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.export import is_symbolic_dim
+
+from jaxloss._inputs import checks as check
+from jaxloss._inputs.arguments import Arguments
+from jaxloss._inputs.axes import row_shape
+from jaxloss._inputs.checks import Checked, on_host
+from jaxloss._inputs.table import IGNORED, Inputs
+
+_NEGATIVE = -2
+_AS_IDS = "if they are class ids, pass labels.astype(int)"
+
+
+def add_labels(arguments: Arguments, name: str, labels: Any, ignore_index: Any) -> None:
+    """Class ids or dense targets, as their type says, for the held scores called `name`."""
+    shape, axes = arguments.shape, arguments.axes
+    if arguments.classes == 0:
+        raise ValueError(f"{name} must have at least one class, got shape {shape}")
+    labels = check.array("labels", labels)
+    if labels.dtype == bool and labels.shape == shape:
+        labels = labels.astype(arguments.inputs[name].dtype)
+    if not check.is_floating(labels):
+        add_class_ids(arguments, labels, ignore_index, _mend_for_ids(labels.shape, shape, axes))
+        return
+    mend = _AS_IDS if labels.shape in (arguments.rows, (*arguments.rows, 1)) else ""
+    check.shaped("labels", labels, shape, "floating labels are dense targets, one per logit", mend)
+    if on_host(labels) and ((labels < 0).any(axes) & _known_to_count(arguments.inputs)).any():
+        raise ValueError(f"labels as dense targets must not be negative, got {np.nanmin(labels)}")
+    arguments.put("targets", labels)
+
+
+def _known_to_count(inputs: Inputs) -> Any:
+    """Rows with a weight, as far as can be told without waiting for a device."""
+    weights = inputs.get("weights", np.True_)
+    return weights != 0 if on_host(weights) else np.False_
+
+
+def _mend_for_ids(given: tuple[int, ...], scores: tuple[int, ...], axes: tuple[int, ...]) -> str:
+    """What was likely meant by integer labels of the shape `given`, if that is wrong."""
+    if given == scores:
+        return "for one-hot targets, pass labels.astype(float)"
+    for axis in range(len(scores)):
+        if given == row_shape(scores, (axis,)):
+            return f"if the classes are on axis {axis}, pass axis={axis}"
+    if len(axes) == 1 and given == (*scores[: axes[0]], 1, *scores[axes[0] + 1 :]):
+        return f"drop the class axis, with labels.squeeze({axes[0]})"
+    return ""
+
+
+def add_class_ids(arguments: Arguments, labels: Any, ignore_index: Any, mend: str = "") -> None:
+    labels = check.array("labels", labels)
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"labels must be integer class ids here, got {labels.dtype}; {_AS_IDS}")
+    check.shaped(
+        "labels", labels, arguments.rows, "integer labels are class ids, one per row", mend
+    )
+    arguments.put("label", _checked_ids(labels, ignore_index, arguments.classes, arguments.inputs))
+
+
+def _checked_ids(labels: Checked, ignore_index: Any, classes: int, inputs: Inputs) -> Checked:
+    if ignore_index is not None and type(ignore_index) is not int:
+        ignore_index = check.one_integer("ignore_index", ignore_index)
+        if not on_host(ignore_index):
+            return _with_traced_ignore_index(narrowed(labels), ignore_index)
+        ignore_index = int(ignore_index)
+    if not on_host(labels):
+        return _canonical_on_device(labels, ignore_index)
+    label = _canonical(labels, ignore_index, np)
+    if is_symbolic_dim(classes):
+        return label
+    if "num_classes" in inputs and on_host(inputs["num_classes"]):
+        classes = int(inputs["num_classes"])
+    invalid = ((label == _NEGATIVE) | (label >= classes)) & _known_to_count(inputs)
+    if invalid.any():
+        ignored = "" if ignore_index is None else f" or equal ignore_index ({ignore_index})"
+        raise ValueError(f"labels must lie in [0, {classes}){ignored}, got {labels[invalid][0]}")
+    return label
+
+
+def narrowed(ids: Checked, xp: Any = None) -> Checked:
+    """int32, saturating where a plain conversion would wrap."""
+    xp = xp or (np if on_host(ids) else jnp)
+    own, target = np.iinfo(ids.dtype), np.iinfo(np.int32)
+    low, high = (ids.dtype.type(x) for x in (max(own.min, target.min), min(own.max, target.max)))
+    return xp.clip(ids, low, high).astype(np.int32)
+
+
+def _canonical(labels: Checked, ignore_index: int | None, xp: Any = jnp) -> Checked:
+    label = narrowed(labels, xp)
+    label = xp.where(label < 0, np.int32(_NEGATIVE), label)
+    bounds = np.iinfo(labels.dtype)
+    if ignore_index is None or not bounds.min <= ignore_index <= bounds.max:
+        return label
+    return xp.where(labels == labels.dtype.type(ignore_index), np.int32(IGNORED), label)
+
+
+_canonical_on_device = jax.jit(_canonical, static_argnums=1)
+
+
+@jax.jit
+def _with_traced_ignore_index(labels: Checked, ignore_index: Checked) -> Checked:
+    return jnp.where(labels == narrowed(ignore_index), IGNORED, _canonical(labels, None))

@@ -1,0 +1,55 @@
+"""What a device must know and exchange when it holds only some rows or classes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss_kernels.differentiable import DIFFERENTIABLE
+from jaxloss_kernels.tiles import Fold, Row, Summary, merge_stacked
+from jaxloss_kernels.varying import vary, varying_axes
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The manual mesh axes over which rows and classes are split where a call runs."""
+
+    batch: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    automatic: bool = False  # the compiler may have split the arrays too, in ways unknown here
+
+    @property
+    def class_shards(self) -> int:
+        return math.prod(lax.axis_size(name) for name in self.classes)
+
+    def first_column(self, width: int) -> Array:
+        """The global index of this device's first class."""
+        return (lax.axis_index(self.classes) if self.classes else jnp.int32(0)) * jnp.int32(width)
+
+    def sum_over_classes(self, x: Any) -> Any:
+        return lax.psum(vary(x, self.classes), self.classes) if self.classes else x
+
+    def sum_over_batch(self, x: Any) -> Any:
+        return lax.psum(vary(x, self.batch), self.batch) if self.batch else x
+
+    def spread(self, arrays: Any, row: Any) -> tuple[Any, Any]:
+        """Gives the operands of a derivative rule one type, so its loops need no collective.
+
+        The sums that their gradients need are then placed here, outside the rule.
+        """
+        axes = varying_axes((arrays, row)) - set(self.classes)
+        return vary(arrays, axes | set(self.classes)), vary(row, axes)
+
+    @jax.named_scope("merge_class_shards")
+    def merge(self, fold: Fold, summary: Summary, row: Row) -> Summary:
+        """Merges all class shards' summaries in one collective, which differentiates to none."""
+        leaves, structure = jax.tree.flatten(summary)
+        own = jnp.stack(leaves)
+        slots = jnp.arange(self.class_shards).reshape(-1, *(1,) * own.ndim)
+        # A sum of one-slot buffers is a gather whose derivatives are right to every order.
+        everyone = self.sum_over_classes(jnp.where(slots == lax.axis_index(self.classes), own, 0))
+        parts = jax.tree.unflatten(structure, jnp.unstack(everyone, axis=1))
+        return merge_stacked(fold, parts, row, DIFFERENTIABLE)

@@ -1,0 +1,57 @@
+"""A checked call: from its inputs to each device's share of them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, get_args
+
+import jax
+
+from jaxloss._inputs.axes import classes_back, classes_last, original_axis
+from jaxloss._inputs.checks import choice
+from jaxloss._inputs.stored import as_stored
+from jaxloss._inputs.table import Inputs, Per
+from jaxloss._layout import MeshLayout
+from jaxloss._layout.distribute import distribute
+from jaxloss._layout.shards import Shards
+from jaxloss._run.backends import Dispatch, Implementation
+
+
+@dataclass(frozen=True)
+class Call(ABC):
+    """Everything static about a call."""
+
+    axes: tuple[int, ...]  # the class axes of the caller's logits
+    layout: MeshLayout | None
+    implementation: Implementation
+
+    def __post_init__(self) -> None:
+        choice("implementation", self.implementation, get_args(Implementation))
+
+    @property
+    @abstractmethod
+    def results(self) -> Any:
+        """The axes of the results, as `distribute` takes them."""
+
+    @abstractmethod
+    def on_device(self, shards: Shards, inputs: Inputs) -> Any:
+        """The results of one device's inputs, which have their classes last."""
+
+    @property
+    def transposed(self) -> frozenset[str]:
+        return frozenset()
+
+    def dispatch(
+        self, kind: str, logits: jax.ShapeDtypeStruct, shards: Shards, tiled: bool = False
+    ) -> Dispatch:
+        axis = -1 if tiled else original_axis(logits.ndim - 1, self.axes)
+        return Dispatch(self.implementation, kind, logits, shards, axis, tiled)
+
+    @partial(jax.jit, static_argnums=0)
+    @jax.named_scope("jaxloss")
+    def run(self, inputs: Inputs) -> Any:
+        canonical = classes_last(as_stored(inputs), self.axes)
+        found = distribute(self.on_device, canonical, self.results, self.layout, self.transposed)
+        return (
+            classes_back(found, inputs["logits"], self.axes) if self.results is Per.LOGIT else found
+        )

@@ -1,0 +1,139 @@
+"""A loss on one device: its rows are weighed, run through the fitting rule, and reduced."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._inputs.arguments import Reduction
+from jaxloss._inputs.checks import is_floating
+from jaxloss._inputs.table import Inputs, Per, described, read_by
+from jaxloss._layout.shards import Shards
+from jaxloss._run.call import Call
+from jaxloss._run.rules import (
+    Pipeline,
+    eagerly_weighted_losses,
+    may_count,
+    row_outputs,
+    weighted_losses,
+)
+from jaxloss._run.weights import RowWeights, Weighing, divided, weigh
+from jaxloss._stats import RowStats
+from jaxloss_kernels.arithmetic.objective import Measured, Objective
+from jaxloss_kernels.arithmetic.ranking import UNRANKED
+from jaxloss_kernels.operands import from_column
+from jaxloss_kernels.product import nan_where
+from jaxloss_kernels.source import Source
+from jaxloss_kernels.tiles import Row, accumulator_type
+
+
+@dataclass(frozen=True)
+class LossCall(Call):
+    """Gives the loss, with the entropy or the `RowStats` beside it if the objective has them."""
+
+    objective: Objective
+    source: Source
+    reduction: Reduction
+
+    @property
+    def results(self) -> Any:
+        loss = Per.ROW if self.reduction == "none" else Per.CALL
+        return (loss, Per.ROW) if self.objective.statistics else loss
+
+    @property
+    def transposed(self) -> frozenset[str]:
+        return self.source.transposed
+
+    def on_device(self, shards: Shards, inputs: Inputs) -> Any:
+        # Merging row axes that the compiler has split would gather them.
+        if not self.source.tiled or (shards.automatic and inputs["hidden"].ndim > 1):
+            return self._evaluate(shards, inputs)
+        rows = inputs["hidden"].shape[:-1]
+        flat = {
+            name: x.reshape(math.prod(rows), *x.shape[len(rows) :])
+            for name, x in inputs.items()
+            if described(name).per in (Per.ROW, Per.STATE)
+        }
+        results = self._evaluate(shards, inputs | flat)
+        return jax.tree.map(lambda x: x.reshape(rows) if x.ndim else x, results)
+
+    def _evaluate(self, shards: Shards, inputs: Inputs) -> Any:
+        objective, source, reduction = self.objective, self.source, self.reduction
+        arrays, logits = source.prepared(read_by("source", inputs))
+        dispatch = self.dispatch(objective.name, logits, shards, source.tiled)
+        pipeline, weighing = (
+            Pipeline(objective, source, dispatch),
+            Weighing(inputs, shards, reduction),
+        )
+        weights = weighing.row_weights(logits.shape, accumulator_type(logits.dtype))
+        row = _row(shards, inputs, weights, logits.shape[-1], objective.statistics)
+        arrays, (row, scale) = shards.spread(arrays, (row, weights.scale))
+
+        if objective.output_count > 1:
+            return tuple(weigh(x, scale, scale == 0) for x in row_outputs(pipeline, arrays, row)[0])
+        if objective.judges_targets:
+            (losses,), measured = row_outputs(pipeline, arrays, row)
+            weights = weights.with_targets(objective.target_sums(measured))
+            result = weighing.of_losses(losses, weights)
+        elif _in_one_pass(pipeline, reduction) or _has_fixed_mean(source, inputs, reduction):
+            if reduction == "mean":
+                # Dividing first leaves a cotangent of 1, which costs no pass over the gradient.
+                scale = divided(scale, weighing.divisor(weights.weight))
+            total, measured = eagerly_weighted_losses(pipeline, True, arrays, row, scale)
+            result = shards.sum_over_batch(total)
+        else:
+            rule = eagerly_weighted_losses if source.keeps_gradients else weighted_losses
+            weighted, measured = rule(pipeline, reduction != "none", arrays, row, scale)
+            (losses,) = objective.outputs(measured, row)
+            counted = weights.with_targets(objective.target_sums(measured))
+            result = weighing.reduced(weighted, losses, counted)
+        return (result, _row_stats(measured, weights)) if objective.statistics else result
+
+
+def _row(shards: Shards, inputs: Inputs, weights: RowWeights, width: int, statistics: bool) -> Row:
+    """What the tile arithmetic needs to know of each row. Only the numeric options have a range."""
+    row = {
+        name: x.astype(weights.weight.dtype if described(name).valid else jnp.int32)
+        for name, x in read_by("arithmetic", inputs).items()
+    }
+    scored = weights.real if statistics else weights.real & may_count(weights.weight)
+    # Invalid rows that count are computed too, so that their gradients are NaN.
+    row["counted"] = (scored | (weights.weight != 0)).astype(jnp.int32)
+    first_column = shards.first_column(width)
+    row = from_column(row, first_column)
+    return row | {"first_column": first_column} if statistics else row
+
+
+def _has_fixed_mean(source: Source, inputs: Inputs, reduction: Reduction) -> bool:
+    """Whether the kept gradients can be divided in advance, as no weight may be learned."""
+    weights = (inputs[name] for name in ("weights", "class_weights") if name in inputs)
+    return source.keeps_gradients and reduction == "mean" and not any(map(is_floating, weights))
+
+
+def _in_one_pass(pipeline: Pipeline, reduction: Reduction) -> bool:
+    """Whether held logits are read once for value and gradient.
+
+    Not in float16, whose gradient would underflow before a loss scale could reach it.
+    """
+    return (
+        not pipeline.source.tiled
+        and reduction != "none"
+        and pipeline.objective.single_fold() is not None
+        and pipeline.dispatch.expects_gpu_kernel
+        and pipeline.dispatch.logits.dtype != jnp.float16
+    )
+
+
+def _row_stats(measured: Measured, weights: RowWeights) -> RowStats:
+    def of_valid_rows(x: Array) -> Array:
+        return jnp.where(weights.real, x, 0)
+
+    statistics = jax.tree.map(of_valid_rows, measured.figures)
+    for name in ("loss", "log_prob", "logsumexp", "entropy"):
+        statistics[name] = nan_where(jnp.isnan(weights.scale), statistics[name])
+    # This marks an invalid label at any weight, since `Metrics` may be told to count its row.
+    statistics["rank"] = jnp.where(weights.mislabelled, UNRANKED, statistics["rank"])
+    return lax.stop_gradient(RowStats(**statistics, weight=weights.given, valid=weights.real))

@@ -1,0 +1,78 @@
+"""The softmaxes on one device, and their derivative rule."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss._inputs.stored import rounded
+from jaxloss._inputs.table import Inputs, Per
+from jaxloss._layout.shards import Shards
+from jaxloss._linear_map import linear_map, zero_tangents
+from jaxloss._run.backends import Dispatch
+from jaxloss._run.call import Call
+from jaxloss_kernels.arithmetic import softmax as passes
+from jaxloss_kernels.engine import Engine
+from jaxloss_kernels.operands import Wide
+from jaxloss_kernels.product import spoiled
+from jaxloss_kernels.tiles import Math, Row
+
+
+@dataclass(frozen=True)
+class SoftmaxCall(Call):
+    logarithmic: bool
+
+    results = Per.LOGIT
+
+    def on_device(self, shards: Shards, inputs: Inputs) -> Array:
+        logits = jax.ShapeDtypeStruct(inputs["logits"].shape, inputs["logits"].dtype)
+        dispatch = self.dispatch("log_softmax" if self.logarithmic else "softmax", logits, shards)
+        return _normalize(self.logarithmic, dispatch, shards.spread(inputs, {})[0])[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _normalize(logarithmic: bool, dispatch: Dispatch, wide: Wide) -> tuple[Array, Row]:
+    """The result, and the per-row normalizer from which it can be made again."""
+
+    def forward(engine: Engine, wide: Wide) -> tuple[Array, Row]:
+        row_pass = passes.forward(logarithmic, wide["logits"].dtype)
+        summary, result = engine.fold_and_write(*row_pass, wide, {})
+        return result, passes.normalizer(summary, {}, Math())
+
+    return dispatch(forward, wide)
+
+
+@partial(_normalize.defjvp, symbolic_zeros=True)
+def _normalize_jvp(logarithmic: bool, dispatch: Dispatch, primals: Any, tangents: Any) -> Any:
+    result, normalizer = _normalize(logarithmic, dispatch, *primals)
+    # A 16-bit result is too coarse to differentiate from, so there the input is kept instead.
+    coarse = result.dtype.itemsize == 2
+    kept = (primals[0], normalizer) if coarse else ({"logits": result}, {})
+
+    def pushforward(kept: tuple[Wide, Row], tangent: Array) -> Array:
+        output = kept[0]["logits"]
+        if coarse:
+            output, _ = _normalize(
+                logarithmic, dispatch, kept[0] | {"logits": output.astype(jnp.float32)}
+            )
+        # A row of NaN is set aside until the end, so that a caller can mask it.
+        unsound = jnp.isnan(output)
+        output = jnp.where(unsound, -1, output)
+        absent = output == (-jnp.inf if logarithmic else 0)
+        probability = jnp.exp(output) if logarithmic else output
+        moving = jnp.where(absent, 0, tangent.astype(output.dtype))
+        mean = dispatch.shards.sum_over_classes((probability * moving).sum(-1, keepdims=True))
+        slope = jnp.where(absent, 0, 1) if logarithmic else probability
+        return spoiled(unsound, slope * (moving - mean)).astype(tangent.dtype)
+
+    def pullback(engine: Engine, kept: tuple[Wide, Row], cotangent: Array) -> Array:
+        row_pass = passes.backward(logarithmic, cotangent.dtype)
+        wide = kept[0] | {"cotangent": rounded(cotangent)}
+        return engine.fold_and_write(*row_pass, wide, kept[1])[1]
+
+    backward = partial(dispatch, pullback)
+    tangent = linear_map(pushforward, backward, kept, tangents[0]["logits"], result)
+    return (result, normalizer), (tangent, zero_tangents(normalizer))

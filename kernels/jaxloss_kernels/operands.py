@@ -1,0 +1,44 @@
+"""What the names among a pass's operands mean, so that no back end has to know them."""
+
+from jax import Array
+
+from jaxloss_kernels.tiles import Operands, Row, Tile
+
+Wide = dict[str, Array]
+"""Arrays with an entry for each row and class."""
+
+
+def operands_of(wide: Wide, row: Row, only: str | None = None) -> Operands:
+    """See `FoldClasses` for `only`."""
+    if only is not None:
+        wide = {"logits": wide[only]} | {name: wide[name] for name in wide.keys() & {"where"}}
+    return Operands(wide, row, row.get("label"))
+
+
+def from_column(row: Row, start: Array | int) -> Row:
+    """The row as seen by a piece whose first class is `start`."""
+    moved: Row = {name: row[name] - start for name in ("label", "num_classes") if name in row}
+    if "first_column" in row:
+        moved["first_column"] = row["first_column"] + start
+    return row | moved
+
+
+def presence(tile: Tile) -> Array | None:
+    """Which classes are neither masked nor padding. None stands for all of them."""
+    present = tile.wide.get("where")
+    if "num_classes" in tile.row:
+        real = tile.column < tile.row["num_classes"]
+        present = real if present is None else present & real
+    return present
+
+
+def logits_of(operands: Operands) -> Wide:
+    """The wide operands that a mask applies to."""
+    return {name: operands.wide[name] for name in ("logits", "teacher") if name in operands.wide}
+
+
+def without_mask(operands: Operands, wide: Wide) -> Operands:
+    """The operands with some replaced by arrays in which absent classes are -inf already."""
+    kept = {name: values for name, values in operands.wide.items() if name != "where"}
+    row = {name: leaf for name, leaf in operands.row.items() if name != "num_classes"}
+    return Operands(kept | wide, row, operands.label)
