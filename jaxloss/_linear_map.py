@@ -5,6 +5,7 @@ but transposes only what JAX can. A `custom_jvp` whose tangent goes through `lin
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -43,6 +44,18 @@ def jvp_of_perturbed(function: Callable[..., Tree], primals: Tree, tangents: Tre
     return jax.jvp(of_moving, ({index: leaves[index] for index in moving},), (moving,))
 
 
+def vjp_of_given(function: Callable[[Tree], Tree], point: Tree, cotangents: Tree) -> Tree:
+    """The gradient at `point`, where None is the cotangent of a result that nothing reads."""
+
+    def read(point: Tree) -> Tree:
+        def kept(cotangent: Tree, result: Tree) -> Tree:
+            return None if cotangent is None else result
+
+        return jax.tree.map(kept, cotangents, function(point), is_leaf=lambda x: x is None)
+
+    return jax.vjp(read, point)[1](cotangents)[0]
+
+
 def differentiated_as(plain: Callable[..., Tree], fast: Callable[..., Tree]) -> Callable[..., Tree]:
     """`fast`, with the derivatives of `plain`, which computes the same."""
     function = jax.custom_jvp(fast)
@@ -60,11 +73,13 @@ def linear_map(
     residuals: Tree,
     tangents: Tree,
     like: Tree,
+    opaque: bool = True,
 ) -> Tree:
     """`pushforward(residuals, tangents)`, a result typed `like`, transposed by `pullback`.
 
-    Reverse mode runs only `pullback(residuals, cotangents)`, which JAX never looks into. Forward
-    mode and higher orders use `pushforward`. Neither may close over a traced value.
+    Reverse mode runs only `pullback(residuals, cotangents)`, with None for a result that nothing
+    reads. Forward mode runs `pushforward`, and so do higher orders if the pullback is `opaque` to
+    JAX. Neither may close over a traced value.
     """
     (kept, kept_tree), (moving, moving_tree) = map(jax.tree.flatten, (residuals, tangents))
     results, result_tree = jax.tree.flatten(like)
@@ -72,11 +87,17 @@ def linear_map(
     def flat(function: Callable[[Tree, Tree], Tree], tree: Any) -> FlatMap:
         return lambda a, b: jax.tree.leaves(function(unflatten(kept_tree, a), unflatten(tree, b)))
 
+    forward, backward = flat(pushforward, moving_tree), flat(pullback, result_tree)
+    kinds = [jax.typeof(tangent) for tangent in moving]
+
+    def transposed(kept: Leaves, cotangents: Leaves) -> Leaves:
+        return vjp_of_given(partial(forward, kept), [*map(zeros_of, kinds)], cotangents)
+
     out = _linear_map_p.bind(
         *kept,
         *moving,
-        pushforward=flat(pushforward, moving_tree),
-        pullback=flat(pullback, result_tree),
+        pushforward=forward,
+        pullback=differentiated_as(transposed, backward) if opaque else backward,
         residuals=len(kept),
         types=tuple(jax.typeof(result) for result in results),
     )
@@ -92,23 +113,13 @@ def _jvp(primals: Leaves, tangents: Leaves, **params: Any) -> Tree:
 
 
 def _transpose(
-    cotangents: Leaves,
-    *operands: Any,
-    pushforward: FlatMap,
-    pullback: FlatMap,
-    residuals: int,
-    types: Sequence[Any],
+    cotangents: Leaves, *operands: Any, pullback: FlatMap, residuals: int, **_: Any
 ) -> list[Any]:
-    moving = operands[residuals:]
-    kinds = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in moving]
-
-    def transposed(kept: Leaves, cotangents: Leaves) -> Leaves:
-        at_zero = [zeros_of(kind) for kind in kinds]
-        return jax.vjp(lambda tangents: pushforward(kept, tangents), at_zero)[1](cotangents)[0]
-
-    dense = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    gradients = differentiated_as(transposed, pullback)(list(operands[:residuals]), dense)
-    wanted = map(ad.is_undefined_primal, moving)
+    given: Any = [None if is_zero(cotangent) else cotangent for cotangent in cotangents]
+    if all(cotangent is None for cotangent in given):
+        return [None] * len(operands)
+    gradients = pullback(list(operands[:residuals]), given)
+    wanted = map(ad.is_undefined_primal, operands[residuals:])
     return [None] * residuals + [
         g if want else None for g, want in zip(gradients, wanted, strict=True)
     ]

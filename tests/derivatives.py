@@ -5,7 +5,7 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import expect, split_arrays
+from helpers import expect, split_arrays, without
 
 import jaxloss
 from jaxloss.selfcheck.tolerances import tolerance
@@ -13,6 +13,14 @@ from jaxloss.selfcheck.tolerances import tolerance
 # Past this, a float32 sum of such terms may overflow although its true value does not.
 HUGE = 1e30
 STEP = 1e-4
+_OF_THE_LOSS_ONLY = [
+    "weights",
+    "class_weights",
+    "label_smoothing",
+    "z_loss",
+    "reduction",
+    "denominator",
+]
 PER_LOGIT = {"x", "logits", "log_probs", "hidden", "head", "bias"}
 
 
@@ -50,7 +58,12 @@ def drawn_mode(seed):
 
 def differentiator(name, mode, static, place=None):
     """A function of the trained arrays, the other arrays, a direction and a cotangent."""
-    function = getattr(jaxloss, name)
+
+    def function(statistics=None, **arguments):
+        if statistics is None:
+            return getattr(jaxloss, name)(**arguments)
+        loss, stats = getattr(jaxloss, name)(**arguments, return_stats=True)
+        return loss, {field: getattr(stats, field) for field in statistics}
 
     def call(arrays):
         return function(**arrays, **static)
@@ -65,6 +78,15 @@ def _compiled(name, mode, static, place):
     return jax.jit(differentiator(name, mode, dict(static), place))
 
 
+def _gradients(name, arguments, cotangent):
+    if "statistics" not in arguments:
+        return expect(name, **arguments)[1](cotangent)
+    of_loss = expect(name, **without(arguments, "statistics"))[1](cotangent[0])
+    read = without(arguments, *_OF_THE_LOSS_ONLY, "statistics")
+    of_stats = expect(name.replace("cross_entropy", "statistics"), **read)[1](cotangent[1])
+    return {key: gradient + of_stats.get(key, 0) for key, gradient in of_loss.items()}
+
+
 def _expected(name, mode, arguments, direction, cotangent):
     """The gradient, or for second order its slope along `direction` by central differences."""
 
@@ -72,7 +94,7 @@ def _expected(name, mode, arguments, direction, cotangent):
         moved = {
             k: np.float64(arguments[k]) + distance * np.float64(d) for k, d in direction.items()
         }
-        gradients = expect(name, **arguments | moved)[1](jax.tree.map(np.float64, cotangent))
+        gradients = _gradients(name, arguments | moved, jax.tree.map(np.float64, cotangent))
         return {key: gradients[key] for key in direction}
 
     first = gradient(0)

@@ -19,6 +19,7 @@ OPTIONS = {
     "linear_distillation_loss": ["weights", "softcap", "temperature"],
 }
 NAMES = [*OPTIONS, "cross_entropy", "linear_cross_entropy", "cross_entropy"]
+STATISTICS = ["loss", "log_prob", "logsumexp", "entropy"]
 COTANGENT_SIZES = [2.0**-10, 1.0, 2.0, 2.0**15]
 SMALL = [(7, 3), (9, 6), (7, 17), (9, 41)]
 # Large enough for a CPU's shortcuts, and for several class tiles or several chunks.
@@ -70,6 +71,8 @@ def drawn_form(seed, sizes, dtypes=(np.float32,) * 3 + (jnp.bfloat16, np.float16
     others = options + ["labels"] * dense
     trained = some(inputs + inputs[:1] + others * (draw.random() < 0.7)) or inputs[:1]
     masked = not through_head and name != "nll_loss" and draw.random() < 0.5
+    if name.endswith("cross_entropy") and draw.random() < 0.5:
+        static["statistics"] = tuple(some(STATISTICS))
     parts = (options, static.items(), sorted({*trained}))
     return Form(name, rows, classes, draw.choice(dtypes), dense, masked, *map(tuple, parts))
 
@@ -179,4 +182,13 @@ def hard_call(form, seed, junk=True):
         return np.float32(size * rng.uniform(-1, 1, form.rows) * ~masked_afterwards)
 
     cotangents = (cotangent(), cotangent()) if static.get("return_entropy") else cotangent()
+    if "statistics" in static:
+        read = ~(masked_afterwards | unread)
+        cotangents = (
+            cotangents,
+            {
+                name: np.float32(size * rng.uniform(-1, 1, form.rows) * read)
+                for name in static["statistics"]
+            },
+        )
     return arguments, {name: direction(name) for name in form.trained}, cotangents

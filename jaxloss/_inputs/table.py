@@ -67,9 +67,11 @@ TABLE = {
     "z_loss": Input(
         Per.CALL, "arithmetic", default=0, valid=Range(lambda x: abs(x) < np.inf, "finite")
     ),
-    "softcap": Input(Per.CALL, "arithmetic", valid=_POSITIVE),
+    "softcap": Input(Per.CALL, "arithmetic", valid=_POSITIVE, gradient="rule"),
     "teacher_softcap": Input(Per.CALL, "arithmetic", valid=_POSITIVE, gradient="none"),
-    "temperature": Input(Per.CALL, "arithmetic", default=1, valid=_POSITIVE, fill=1),
+    "temperature": Input(
+        Per.CALL, "arithmetic", default=1, valid=_POSITIVE, gradient="rule", fill=1
+    ),
     "weights": Input(Per.ROW, "weighing"),
     "class_weights": Input(Per.CLASS, "weighing"),
     "denominator": Input(Per.CALL, "weighing", valid=Range(lambda x: x == x, "a number")),

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._inputs.table import Inputs
-from jaxloss._linear_map import is_zero, linear_map, zero_tangents
+from jaxloss._linear_map import is_zero, linear_map, vjp_of_given, zero_tangents
 
 
 def nested_shard_map(
@@ -35,7 +35,7 @@ def nested_shard_map(
     def pullback(names: list[str], inputs: Inputs, cotangents: Any) -> Inputs:
         def on_device(inputs: Inputs, cotangents: Any) -> Inputs:
             moving = {name: inputs[name] for name in names}
-            return jax.vjp(lambda x: _floating(function(inputs | x)), moving)[1](cotangents)[0]
+            return vjp_of_given(lambda x: _floating(function(inputs | x)), moving, cotangents)
 
         specs = {name: in_specs[0][name] for name in names}
         backward = shard_map(on_device, in_specs=(*in_specs, out_specs), out_specs=specs)

@@ -105,7 +105,9 @@ class Metrics:
                 raise TypeError(f"groups must be integers, got {ids.dtype}")
             inputs["groups"] = narrowed(ids.astype("int32") if ids.dtype == bool else ids)
         layout = layout and checked_layout(layout)
-        return cls(**_score(_positive("top_k", top_k), num_groups, layout, inputs))
+        return cls(
+            **_score(_positive("top_k", top_k), num_groups, layout, jax.lax.stop_gradient(inputs))
+        )
 
     def merge(self, other: Self) -> Self:
         """The metrics of both sets of rows."""

@@ -6,26 +6,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxloss._inputs.arguments import Reduction
 from jaxloss._inputs.checks import is_floating
 from jaxloss._inputs.table import Inputs, Per, described, read_by
 from jaxloss._layout.shards import Shards
 from jaxloss._run.call import Call
-from jaxloss._run.rules import (
-    Pipeline,
-    eagerly_weighted_losses,
-    may_count,
-    row_outputs,
-    weighted_losses,
-)
+from jaxloss._run.rules import Pipeline, may_count
+from jaxloss._run.weighted import Weighted
 from jaxloss._run.weights import RowWeights, Weighing, divided, weigh
 from jaxloss._stats import RowStats
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.arithmetic.ranking import UNRANKED
 from jaxloss_kernels.operands import from_column
-from jaxloss_kernels.product import nan_where
+from jaxloss_kernels.product import spoiled
 from jaxloss_kernels.source import Source
 from jaxloss_kernels.tiles import Row, accumulator_type
 
@@ -72,25 +67,28 @@ class LossCall(Call):
         row = _row(shards, inputs, weights, logits.shape[-1], objective.statistics)
         arrays, (row, scale) = shards.spread(arrays, (row, weights.scale))
 
-        if objective.output_count > 1:
-            return tuple(weigh(x, scale, scale == 0) for x in row_outputs(pipeline, arrays, row)[0])
+        in_advance = _in_one_pass(pipeline, reduction) or _has_fixed_mean(source, inputs, reduction)
+        if in_advance and reduction == "mean":
+            # Dividing first leaves a cotangent of 1, which costs no pass over the gradient.
+            scale = divided(scale, weighing.divisor(weights.weight))
+        weighted = Weighted(
+            pipeline, None if reduction == "none" else (), in_advance or source.keeps_gradients
+        )
+        total, outputs, measured = weighted(arrays, row, scale)
+        judged = weights.with_targets(objective.target_sums(measured))
         if objective.judges_targets:
-            (losses,), measured = row_outputs(pipeline, arrays, row)
-            weights = weights.with_targets(objective.target_sums(measured))
-            result = weighing.of_losses(losses, weights)
-        elif _in_one_pass(pipeline, reduction) or _has_fixed_mean(source, inputs, reduction):
-            if reduction == "mean":
-                # Dividing first leaves a cotangent of 1, which costs no pass over the gradient.
-                scale = divided(scale, weighing.divisor(weights.weight))
-            total, measured = eagerly_weighted_losses(pipeline, True, arrays, row, scale)
+            result, weights = weighing.of_losses(outputs["loss"], judged), judged
+        elif in_advance:
             result = shards.sum_over_batch(total)
         else:
-            rule = eagerly_weighted_losses if source.keeps_gradients else weighted_losses
-            weighted, measured = rule(pipeline, reduction != "none", arrays, row, scale)
-            (losses,) = objective.outputs(measured, row)
-            counted = weights.with_targets(objective.target_sums(measured))
-            result = weighing.reduced(weighted, losses, counted)
-        return (result, _row_stats(measured, weights)) if objective.statistics else result
+            result = weighing.reduced(total, outputs["loss"], judged)
+        if objective.statistics:
+            return result, _row_stats(outputs, measured, weights)
+        return (
+            (result, weigh(outputs["entropy"], scale, scale == 0))
+            if "entropy" in outputs
+            else result
+        )
 
 
 def _row(shards: Shards, inputs: Inputs, weights: RowWeights, width: int, statistics: bool) -> Row:
@@ -121,19 +119,29 @@ def _in_one_pass(pipeline: Pipeline, reduction: Reduction) -> bool:
     return (
         not pipeline.source.tiled
         and reduction != "none"
+        and not pipeline.objective.judges_targets
         and pipeline.objective.single_fold() is not None
         and pipeline.dispatch.expects_gpu_kernel
         and pipeline.dispatch.logits.dtype != jnp.float16
     )
 
 
-def _row_stats(measured: Measured, weights: RowWeights) -> RowStats:
+def _row_stats(outputs: Row, measured: Measured, weights: RowWeights) -> RowStats:
     def of_valid_rows(x: Array) -> Array:
         return jnp.where(weights.real, x, 0)
 
-    statistics = jax.tree.map(of_valid_rows, measured.figures)
-    for name in ("loss", "log_prob", "logsumexp", "entropy"):
-        statistics[name] = nan_where(jnp.isnan(weights.scale), statistics[name])
-    # This marks an invalid label at any weight, since `Metrics` may be told to count its row.
-    statistics["rank"] = jnp.where(weights.mislabelled, UNRANKED, statistics["rank"])
-    return lax.stop_gradient(RowStats(**statistics, weight=weights.given, valid=weights.real))
+    def figure(name: str) -> Array:
+        x = of_valid_rows(outputs[name])
+        return spoiled(jnp.isnan(weights.scale) | jnp.isnan(x), x)
+
+    return RowStats(
+        loss=figure("plain_loss"),
+        weight=weights.given,
+        log_prob=figure("log_prob"),
+        logsumexp=figure("logsumexp"),
+        entropy=figure("entropy"),
+        prediction=of_valid_rows(measured.figures["prediction"]),
+        # This marks an invalid label at any weight, since `Metrics` may be told to count its row.
+        rank=jnp.where(weights.mislabelled, UNRANKED, of_valid_rows(measured.figures["rank"])),
+        valid=weights.real,
+    )

@@ -1,30 +1,21 @@
-"""The derivative rules of every loss, on logits or through the head."""
+"""The derivative rule of every loss's rows, on logits or through the head."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._inputs.table import Per, described
-from jaxloss._linear_map import (
-    differentiated_as,
-    is_zero,
-    jvp_of_perturbed,
-    linear_map,
-    zero_tangents,
-)
+from jaxloss._inputs.table import described
+from jaxloss._linear_map import is_zero, linear_map, zero_tangents
 from jaxloss._run.backends import Dispatch
-from jaxloss._run.weights import weigh
+from jaxloss._run.saving import saved
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.engine import Engine
-from jaxloss_kernels.product import product
 from jaxloss_kernels.source import Arrays, Job, Names, Source
 from jaxloss_kernels.tiles import Row
-
-Outputs = tuple[Array, ...]
 
 
 @dataclass(frozen=True)
@@ -35,122 +26,96 @@ class Pipeline:
     source: Source
     dispatch: Dispatch
 
-    def job(self, engine: Engine, arrays: Arrays, row: Row) -> Job:
-        return Job(engine, self.objective, arrays, row)
+    def run(self, method: Callable[..., Any], arrays: Arrays, row: Row, *rest: Any) -> Any:
+        """A method of the source, on the platform's back end."""
 
-    def plain_outputs(self, arrays: Arrays, row: Row) -> Outputs:
-        """For the derivatives that have no hand-written rule."""
-        measured = self.source.measure_plainly(self.job(self.dispatch.plain, arrays, row))
-        return self.objective.outputs(measured, row)
+        def on(engine: Engine, arrays: Arrays, row: Row, *rest: Any) -> Any:
+            return method(Job(engine, self.objective, arrays, row), *rest)
+
+        return self.dispatch(on, arrays, row, *rest)
+
+    def plain_outputs(self, arrays: Arrays, row: Row, moved: Arrays) -> Row:
+        """For the derivatives that have no hand-written rule. `moved` replaces some inputs."""
+        arrays, row = (
+            {name: moved.get(name, x) for name, x in each.items()} for each in (arrays, row)
+        )
+        return self.source.plain_outputs(Job(self.dispatch.plain, self.objective, arrays, row))
+
+    def gradients(
+        self, wanted: Names, arrays: Arrays, row: Row, measured: Measured, cotangents: Row
+    ) -> Arrays:
+        given = {name: x for name, x in cotangents.items() if x is not None}
+        pullback = partial(self.source.pullback, wanted=wanted)
+        return self.totalled(self.run(pullback, arrays, row, measured, given), row)
+
+    def totalled(self, gradients: Arrays, row: Row) -> Arrays:
+        """Sums the parts that rows and class shards have in the gradients of options."""
+        options = {
+            name: x if row[name].ndim else x.sum() for name, x in gradients.items() if name in row
+        }
+        return gradients | self.dispatch.shards.sum_over_classes(options)
 
 
-def _perturbed(tangents: Arrays) -> Arrays:
+def perturbed(tangents: Arrays) -> Arrays:
     return {name: tangent for name, tangent in tangents.items() if not is_zero(tangent)}
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def row_outputs(pipeline: Pipeline, arrays: Arrays, row: Row) -> tuple[Outputs, Measured]:
-    """The objective's outputs, and its measurements, which are not differentiable.
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def row_outputs(
+    pipeline: Pipeline, ahead: Names, arrays: Arrays, row: Row, weights: Array | None
+) -> tuple[Row, Measured, Arrays]:
+    """The objective's outputs, its measurements, and the gradients that are wanted `ahead`.
 
-    The backward pass keeps the inputs and the measurements, and makes the logits' gradient anew.
+    Only the outputs are differentiable. Their backward pass keeps the inputs and the measurements,
+    and makes the logits' gradient anew.
     """
-    measured = pipeline.dispatch(
-        lambda *all: pipeline.source.measure(pipeline.job(*all)), arrays, row
-    )
-    return pipeline.objective.outputs(measured, row), measured
+    source, found = pipeline.source, {}
+    if ahead:
+        measured, found = pipeline.run(
+            partial(source.measure_ahead, wanted=ahead), arrays, row, weights
+        )
+    else:
+        measured = pipeline.run(source.measure, arrays, row)
+    return pipeline.objective.outputs(measured, row), measured, found
+
+
+def for_backward(
+    pipeline: Pipeline, ahead: Names, arrays: Arrays, row: Row, weights: Array | None
+) -> tuple[Row, Measured, Arrays]:
+    """`row_outputs`, in a form that `jax.checkpoint` need not repeat."""
+    outputs, measured, found = row_outputs(pipeline, ahead, arrays, row, weights)
+    if pipeline.source.tiled:
+        outputs, measured = saved((outputs, measured))
+    return outputs, measured, found
 
 
 @partial(row_outputs.defjvp, symbolic_zeros=True)
-def _row_outputs_jvp(pipeline: Pipeline, primals: Any, tangents: Any) -> Any:
-    outputs, measured = row_outputs(pipeline, *primals)
-    trained = {n: t for n, t in _perturbed(tangents[0]).items() if described(n).gradient == "rule"}
+def _row_outputs_jvp(pipeline: Pipeline, ahead: Names, primals: Any, tangents: Any) -> Any:
+    outputs, measured, found = for_backward(pipeline, ahead, *primals)
+    arrays, row, _ = primals
+    moving = perturbed(tangents[0] | tangents[1])
+    trained = {name: x for name, x in moving.items() if described(name).gradient == "rule"}
     wanted = frozenset(trained)
 
-    def pushforward(kept: Any, tangents: Arrays) -> Outputs:
+    def pushforward(kept: Any, tangents: Arrays) -> Row:
         arrays, row, _ = kept
-        moving = {name: arrays[name] for name in tangents}
-        return jax.jvp(lambda x: pipeline.plain_outputs(arrays | x, row), (moving,), (tangents,))[1]
+        point = {name: (arrays | row)[name] for name in tangents}
+        return jax.jvp(partial(pipeline.plain_outputs, arrays, row), (point,), (tangents,))[1]
 
-    def pullback(engine: Engine, kept: Any, cotangents: Outputs) -> Arrays:
+    def pullback(kept: Any, cotangents: Row) -> Arrays:
         arrays, row, measured = kept
-        return pipeline.source.pullback(
-            pipeline.job(engine, arrays, row), measured, cotangents, wanted
-        )
+        return pipeline.gradients(wanted, arrays, row, measured, cotangents)
 
-    parts = []
+    kept, parts = (arrays, row, measured), []
     if trained:
-        kept = (*primals, measured)
-        parts += [
-            linear_map(pushforward, partial(pipeline.dispatch, pullback), kept, trained, outputs)
-        ]
-    # Dense targets and numeric options are rarely learned, so JAX differentiates those itself.
-    others = (tangents[0] | zero_tangents({name: primals[0][name] for name in wanted}), tangents[1])
-    if any(map(_perturbed, others)):
-        parts += [jvp_of_perturbed(jax.checkpoint(pipeline.plain_outputs), primals, others)[1]]
-    tangent = jax.tree.map(jnp.add, *parts) if len(parts) == 2 else parts[0]
-    return (outputs, measured), (tangent, zero_tangents(measured))
-
-
-def _weighted(losses: Array, weights: Array, summed: bool) -> Array:
-    weighted = weigh(losses, weights, weights == 0)
-    return weighted.sum() if summed else weighted
-
-
-def weighted_losses(
-    pipeline: Pipeline, summed: bool, arrays: Arrays, row: Row, weights: Array
-) -> tuple[Array, Measured]:
-    """The weighted row losses, or their sum."""
-    (losses,), measured = row_outputs(pipeline, arrays, row)
-    return _weighted(losses, weights, summed), measured
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def eagerly_weighted_losses(
-    pipeline: Pipeline, summed: bool, arrays: Arrays, row: Row, weights: Array
-) -> tuple[Array, Measured]:
-    """`weighted_losses`, whose gradients are made in the forward pass and scaled afterwards.
-
-    That takes a cotangent that is one number for each gradient entry: the sum's, or a row's own
-    when only the hidden states are trained.
-    """
-    return weighted_losses(pipeline, summed, arrays, row, weights)
-
-
-@partial(eagerly_weighted_losses.defjvp, symbolic_zeros=True)
-def _eagerly_weighted_losses_jvp(
-    pipeline: Pipeline, summed: bool, primals: Any, tangents: Any
-) -> Any:
-    moving = _perturbed(tangents[0])
-    wanted: Names = frozenset(moving)
-    entries = [described(name) for name in wanted]
-    possible = all(x.gradient == "rule" and (summed or x.per is Per.STATE) for x in entries)
-    if not possible or _perturbed(tangents[1]) or not is_zero(tangents[2]):
-        return jvp_of_perturbed(partial(weighted_losses, pipeline, summed), primals, tangents)
-
-    def fused(engine: Engine, arrays: Arrays, row: Row, weights: Array) -> Any:
-        job = pipeline.job(engine, arrays, row)
-        measured, gradients = pipeline.source.measure_with_gradients(job, weights, wanted)
-        (losses,) = pipeline.objective.outputs(measured, row)
-        gradients = jax.tree.map(lambda gradient: gradient.astype(losses.dtype), gradients)
-        return _weighted(losses, weights, summed), measured, gradients
-
-    def apart(arrays: Arrays, row: Row, weights: Array) -> Any:
-        def of_moving(x: Arrays) -> tuple[Array, Measured]:
-            return weighted_losses(pipeline, summed, arrays | x, row, weights)
-
-        value, pull, measured = jax.vjp(of_moving, {n: arrays[n] for n in wanted}, has_aux=True)
-        (gradients,) = pull(jnp.ones_like(value))
-        return value, measured, jax.tree.map(lambda g: g.astype(value.dtype), gradients)
-
-    value, measured, gradients = differentiated_as(apart, partial(pipeline.dispatch, fused))(
-        *primals
-    )
-    products = (
-        product(gradients[name], tangent.astype(value.dtype)).sum(None if summed else -1)
-        for name, tangent in moving.items()
-    )
-    tangent = pipeline.dispatch.shards.sum_over_classes(sum(products))
-    return (value, measured), (tangent, zero_tangents(measured))
+        parts.append(linear_map(pushforward, pullback, kept, trained, outputs))
+    # Dense targets and the other options are rarely learned, so JAX differentiates those itself.
+    if others := {name: x for name, x in moving.items() if name not in trained}:
+        point = {name: (arrays | row)[name] for name in others}
+        plain = partial(jax.checkpoint(pipeline.plain_outputs), arrays, row)
+        parts.append(jax.jvp(plain, (point,), (others,))[1])
+    tangent = jax.tree.map(lambda *x: sum(x[1:], x[0]), *parts) if parts else zero_tangents(outputs)
+    return (outputs, measured, found), (tangent, *zero_tangents((measured, found)))
 
 
 @jax.custom_jvp

@@ -219,6 +219,26 @@ def row_stats(
     }
 
 
+def statistics(
+    logits: Any, labels: Any, *, ignore_index: int | None = -100, **distribution: Any
+) -> Result:
+    """The fields of `RowStats` that depend smoothly on the logits, with 0 in rows with no label."""
+    d = _Distribution(logits, **distribution)
+    stats = row_stats(logits, labels, ignore_index=ignore_index, **distribution)
+    names = ("loss", "log_prob", "logsumexp", "entropy")
+    targets = _targets(labels, d.columns.size, ignore_index)
+
+    @_quiet
+    def pull(cotangents: dict[str, Any]) -> Gradients:
+        of = {name: (stats["valid"] * _float(cotangents.get(name, 0)))[..., None] for name in names}
+        d_log_p = of["log_prob"] * (d.columns == targets.argmax(-1, keepdims=True))
+        d_log_p -= of["loss"] * targets + _times(of["entropy"], _times(d.p, d.log_p))
+        by_target = -_times(of["loss"] * d.present, d.log_p)
+        return d.pull(d_log_p, of["logsumexp"][..., 0]) | {"labels": by_target}
+
+    return {name: _times(stats["valid"], stats[name]) for name in names}, pull
+
+
 def log_probs(
     logits: Any,
     labels: Any,
@@ -317,6 +337,7 @@ def _fused(function: Callable[..., Result]) -> Callable[..., Result]:
 
 linear_cross_entropy = _fused(cross_entropy)
 linear_log_probs = _fused(log_probs)
+linear_statistics = _fused(statistics)
 
 
 @_fused

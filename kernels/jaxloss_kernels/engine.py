@@ -1,6 +1,6 @@
 """Runs passes on a piece of each row: a class tile of the head, or one device's classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +19,7 @@ from jaxloss_kernels.tiles import (
     Row,
     Summary,
     Sums,
+    Tile,
     Write,
 )
 
@@ -75,6 +76,18 @@ class Engine:
         """`row` includes the objective's coefficients."""
         return self.backend.write(_gradient_write(objective, wide, dtype), operands_of(wide, row))
 
+    def option_gradients(
+        self, objective: Objective, wide: Wide, row: Row, wanted: Collection[str]
+    ) -> Sums:
+        """Each row's part, from these classes, for the `wanted` entries of `row`."""
+        names = sorted(row.keys() & wanted)
+
+        def terms(tile: Tile, _: None) -> Sums:
+            found = objective.option_terms(tile)
+            return {name: found[name] for name in names}
+
+        return self.fold_piece(Fold("options", terms), operands_of(wide, row)).sums if names else {}
+
     def measure_with_gradient(
         self, objective: Objective, wide: Wide, row: Row, weights: Array, dtype: DTypeLike
     ) -> tuple[Measured, Array]:
@@ -83,7 +96,9 @@ class Engine:
         assert single_fold is not None
 
         def prepare(summary: Summary, row: Row, math: Math) -> Row:
-            return row | objective.coefficients(Measured(summary, {}), row, (row["weight"],), math)
+            return row | objective.coefficients(
+                Measured(summary, {}), row, {"loss": row["weight"]}, math
+            )
 
         write = _gradient_write(objective, wide, dtype)
         summary, gradient = self.fold_and_write(

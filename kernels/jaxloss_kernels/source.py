@@ -45,18 +45,17 @@ class Source(Protocol):
     def measure(self, job: Job) -> Measured:
         """Rows that are not `counted` may be skipped."""
 
-    def measure_plainly(self, job: Job) -> Measured:
-        """`measure` for the XLA back end, in a form that JAX can differentiate to any order."""
+    def plain_outputs(self, job: Job) -> Row:
+        """The objective's outputs, in a form that JAX can differentiate to any order."""
 
-    def pullback(
-        self, job: Job, measured: Measured, cotangents: tuple[Array, ...], wanted: Names
-    ) -> Arrays:
-        """The gradients of the `wanted` arrays."""
+    def pullback(self, job: Job, measured: Measured, cotangents: Row, wanted: Names) -> Arrays:
+        """The gradients of the `wanted` arrays, and each row's part in those of such options."""
 
-    def measure_with_gradients(
-        self, job: Job, weights: Array, wanted: Names
-    ) -> tuple[Measured, Arrays]:
-        """`measure`, and the gradients of the weighted sum of the objective's one output."""
+    def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
+        """`measure`, and what `finish` needs."""
+
+    def finish(self, job: Job, found: Arrays, wanted: Names) -> Arrays:
+        """What `pullback` gives if the weights are the cotangents of the loss alone."""
 
 
 @dataclass(frozen=True)
@@ -75,21 +74,24 @@ class Logits:
     def measure(self, job: Job) -> Measured:
         return job.objective.measure(partial(job.engine.fold, job.arrays), job.row)
 
-    def measure_plainly(self, job: Job) -> Measured:
+    def plain_outputs(self, job: Job) -> Row:
         wide, row, _ = cleaned(operands_of(job.arrays, job.row))
-        return self.measure(job._replace(arrays=wide, row=row))
+        return job.objective.outputs(self.measure(job._replace(arrays=wide, row=row)), job.row)
 
-    def pullback(
-        self, job: Job, measured: Measured, cotangents: tuple[Array, ...], wanted: Names
-    ) -> Arrays:
+    def pullback(self, job: Job, measured: Measured, cotangents: Row, wanted: Names) -> Arrays:
         engine, objective, wide, row = job
         row = row | objective.coefficients(measured, row, cotangents, Math())
-        return {"logits": engine.gradient(objective, wide, row, wide["logits"].dtype)}
+        gradients = engine.option_gradients(objective, wide, row, wanted)
+        if "logits" in wanted:
+            gradients["logits"] = engine.gradient(objective, wide, row, wide["logits"].dtype)
+        return gradients
 
-    def measure_with_gradients(
-        self, job: Job, weights: Array, wanted: Names
-    ) -> tuple[Measured, Arrays]:
+    def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
         engine, objective, wide, row = job
         dtype = wide["logits"].dtype
         measured, gradient = engine.measure_with_gradient(objective, wide, row, weights, dtype)
-        return measured, {"logits": gradient}
+        options = self.pullback(job, measured, {"loss": weights}, wanted - {"logits"})
+        return measured, options | ({"logits": gradient} if "logits" in wanted else {})
+
+    def finish(self, job: Job, found: Arrays, wanted: Names) -> Arrays:
+        return {name: found[name] for name in wanted}

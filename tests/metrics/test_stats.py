@@ -104,12 +104,46 @@ def test_another_class_axis():
     assert_stats_right(stats, logits, labels)
 
 
-def test_statistics_are_not_differentiable():
-    def total(logits):
-        _, stats = jaxloss.cross_entropy(logits, np.arange(3), return_stats=True)
-        return (stats.loss + 2 * stats.log_prob + stats.logsumexp + stats.entropy).sum()
+USES = {
+    "focal loss": lambda loss, s: (-(jnp.expm1(s.log_prob) ** 2) * s.log_prob).sum(),
+    "z-loss": lambda loss, s: loss + 0.1 * (s.logsumexp**2).sum(),
+    "entropy bonus": lambda loss, s: loss - s.entropy.sum() + (s.loss**2).sum(),
+}
 
-    np.testing.assert_array_equal(jax.jit(jax.grad(total))(normal(0, (3, 5))), 0)
+
+@pytest.mark.parametrize("use", USES)
+def test_losses_built_on_statistics_have_their_true_gradients(use, route):
+    logits, labels = normal(0, (5, 2305), scale=2.0), class_ids(1, 5, 2305)
+    arrays, static = split_arrays(route.arguments(logits, labels, temperature=np.float32(0.7)))
+
+    def ours(moving):
+        function = getattr(jaxloss, route.name)
+        return USES[use](*function(**arrays | moving, **static, return_stats=True))
+
+    def plain(logits, temperature):
+        log_p = jax.nn.log_softmax(logits / temperature)
+        own, entropy = log_p[np.arange(5), labels], -(jnp.exp(log_p) * log_p).sum(-1)
+        logsumexp = jax.nn.logsumexp(logits / temperature, -1)
+        return USES[use](-own.mean(), jaxloss.RowStats(-own, 1, own, logsumexp, entropy, 0, 0, 1))
+
+    # The route's head has the gradient of the logits.
+    name = "head" if route.strategy else "logits"
+    found = jax.jit(jax.grad(ours))({key: arrays[key] for key in (name, "temperature")})
+    with jax.enable_x64():
+        expected = jax.grad(plain, (0, 1))(np.float64(logits), np.float64(arrays["temperature"]))
+    assert_close(found[name], expected[0])
+    assert_close(found["temperature"], expected[1])
+
+
+def test_a_tiny_entropy_has_an_accurate_gradient_where_a_shortcut_holds():
+    logits, labels = np.zeros((64, 1024), np.float32), np.zeros(64, np.int32)
+    logits[:, 5] = 30
+
+    def entropy(logits):
+        return jaxloss.cross_entropy(logits, labels, return_stats=True)[1].entropy.sum()
+
+    expected = reference.statistics(logits, labels)[1]({"entropy": np.ones(64)})["logits"]
+    np.testing.assert_allclose(jax.jit(jax.grad(entropy))(logits), expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize("strategy", [None, "speed"])

@@ -14,6 +14,7 @@ would overflow at a temperature below 1.
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -28,6 +29,7 @@ from jaxloss_kernels.arithmetic.normalizer import (
     logits,
     rescale_exponentials,
     scaled_logit,
+    scaling_terms,
     settle,
     shift_of,
     tempered,
@@ -70,10 +72,6 @@ class CrossEntropy:
     statistics: bool = False
 
     name = "cross_entropy"
-
-    @property
-    def output_count(self) -> int:
-        return 1 + self.entropy
 
     @property
     def judges_targets(self) -> bool:
@@ -164,26 +162,28 @@ class CrossEntropy:
 
     def _describe(self, fold_classes: FoldClasses, row: Row, summary: Summary) -> Row:
         """Statistics from further passes, which the compiler drops unless they are read."""
-        math = Math()
-        totals = self._totals(summary, row, math)
-        logsumexp = settle(self._logsumexp(summary, totals, row, math), summary, -jnp.inf)
+        figures = ranking.label_of_targets(fold_classes, row) if self.dense else {}
+        label_logit = (figures or summary.sums)["label_logit"]
         if self.dense:
-            row, label_logit = ranking.label_of_targets(fold_classes, row)
-            log_prob = gap(label_logit, shift_of(summary, math), row, math) - totals.log_total
-        else:
-            label_logit, log_prob = summary.sums["label_logit"], -totals.loss
-        prediction, entropy = ranking.prediction_and_entropy(fold_classes, row)
-        rank = ranking.rank(fold_classes, row, label_logit)
+            row = row | {"label": figures["label"] - row["first_column"]}
+        unsound = jnp.isnan(self._totals(summary, row, Math()).total)
+        rank = jnp.where(unsound, ranking.UNRANKED, ranking.rank(fold_classes, row, label_logit))
+        return figures | ranking.prediction_and_entropy(fold_classes, row) | {"rank": rank}
+
+    def _statistics(self, measured: Measured, totals: Totals, row: Row, math: Math) -> Row:
+        summary, figures = measured
+        log_prob = -totals.loss
+        if self.dense:
+            label_gap = gap(figures["label_logit"], shift_of(summary, math), row, math)
+            log_prob = label_gap - totals.log_total
         return {
-            "loss": totals.loss,
+            "plain_loss": totals.loss,
             "log_prob": log_prob,
-            "logsumexp": logsumexp,
-            "entropy": entropy,
-            "prediction": prediction,
-            "rank": jnp.where(jnp.isnan(totals.total), ranking.UNRANKED, rank),
+            "logsumexp": settle(self._logsumexp(summary, totals, row, math), summary, -jnp.inf),
+            "entropy": jnp.log1p(figures["beyond"]) - figures["mean_gap"],
         }
 
-    def outputs(self, measured: Measured, row: Row) -> tuple[Array, ...]:
+    def outputs(self, measured: Measured, row: Row) -> Row:
         summary, math = measured.summary, DIFFERENTIABLE
         totals, sums = self._totals(summary, row, math), summary.sums
 
@@ -204,41 +204,59 @@ class CrossEntropy:
             logsumexp = self._logsumexp(summary, totals, row, math)
             logsumexp = counted(self._has_target(summary, logsumexp))
             loss += math.product(math.product(row["z_loss"], logsumexp), logsumexp)
+        others = self._statistics(measured, totals, row, math) if self.statistics else {}
         if self.entropy:
-            return loss, counted(totals.log_total - sums["moment"] / totals.total)
-        return (loss,)
+            others["entropy"] = totals.log_total - sums["moment"] / totals.total
+        return {"loss": loss} | {name: counted(value) for name, value in others.items()}
 
-    def coefficients(
-        self, measured: Measured, row: Row, cotangents: tuple[Array, ...], math: Math
-    ) -> Row:
-        summary, of_loss = measured.summary, cotangents[0]
+    def coefficients(self, measured: Measured, row: Row, cotangents: Row, math: Math) -> Row:
+        summary, figures = measured
         totals, sums = self._totals(summary, row, math), summary.sums
+        shift, total = shift_of(summary, math), totals.total
+        if self.statistics and "entropy" in cotangents:
+            # Its slope is a distance from the mean, which would cancel under a shortcut's shift.
+            shift, total = figures["top"], 1 + figures["beyond"]
+        cotangents = {name: self._has_target(summary, x) for name, x in cotangents.items()}
+        live = reduce(jnp.logical_or, [x != 0 for x in cotangents.values()]) & (row["counted"] != 0)
+
+        of_loss = cotangents.get("loss", jnp.zeros_like(total))
         of_target = of_loss * (1 - row["label_smoothing"]) if "label_smoothing" in row else of_loss
+        if "plain_loss" in cotangents:
+            of_target += cotangents["plain_loss"]
+        if "log_prob" in cotangents and not self.dense:
+            of_target -= cotangents["log_prob"]
         of_mass = of_target * sums["mass"] if self.dense else of_target
-        of_extras = self._has_target(summary, of_loss)
-        live = (of_extras != 0) | (cotangents[-1] != 0) if self.entropy else of_extras != 0
-        live &= row["counted"] != 0
         found = {
-            "live": jnp.where(live, 1.0, 0.0).astype(of_loss.dtype),
+            "live": jnp.where(live, 1.0, 0.0).astype(total.dtype),
             # In other rows, a shortcut's shift may be so low that the exponentials overflow.
-            "shift": jnp.where(live, shift_of(summary, math), jnp.finfo(of_loss.dtype).max),
-            "pull": of_mass / totals.total,
+            "shift": jnp.where(live, shift, jnp.finfo(total.dtype).max),
+            "pull": of_mass / total,
             "miss": of_mass * totals.miss,
         }
         if self.dense:
             found |= {"of_target": of_target, "mass": sums["mass"]}
-        spread = []  # multiples of the probabilities that the other terms contribute
-        if "label_smoothing" in row:
-            spread.append(of_extras * row["label_smoothing"])
-            found["floor"] = spread[-1] / jnp.maximum(sums["count"], 1.0)
+        if self.dense and "log_prob" in cotangents:
+            label_miss = -jnp.expm1(self._statistics(measured, totals, row, math)["log_prob"])
+            found["label"] = figures["label"] - row["first_column"]
+            found["at_label"] = cotangents["log_prob"] * label_miss
+            found["off_label"] = -cotangents["log_prob"] / total
+
+        # Multiples of the probabilities: those that the logsumexp contributes, then all.
+        spread = [cotangents["logsumexp"]] if "logsumexp" in cotangents else []
         if "z_loss" in row:
             logsumexp = self._logsumexp(summary, totals, row, math)
-            spread.append(of_extras * 2 * row["z_loss"] * math.finite(logsumexp))
-        if self.entropy:
-            spread.append(cotangents[1] * sums["moment"] / totals.total)
-            found["tilt"] = -cotangents[1] / totals.total
+            spread.append(of_loss * 2 * row["z_loss"] * math.finite(logsumexp))
+        if spread and "temperature" in row:
+            found["offset"] = sum(spread[1:], spread[0]) / total
+        if "label_smoothing" in row:
+            spread.append(of_loss * row["label_smoothing"])
+            found["floor"] = spread[-1] / jnp.maximum(sums["count"], 1.0)
+        if "entropy" in cotangents:
+            mean_gap = figures["mean_gap"] if self.statistics else sums["moment"] / total
+            spread.append(cotangents["entropy"] * mean_gap)
+            found["tilt"] = -cotangents["entropy"] / total
         if spread:
-            found["spread"] = sum(spread[1:], spread[0]) / totals.total
+            found["spread"] = sum(spread[1:], spread[0]) / total
         return found
 
     def gradient_bound(self, row: Row) -> Array:
@@ -247,7 +265,27 @@ class CrossEntropy:
         return tempered(sum(terms, jnp.abs(lead)), row, Math())
 
     def gradient(self, tile: Tile) -> Array:
-        row, x = tile.row, logits(tile)
+        x = logits(tile)
+        return jnp.where(
+            tile.row["live"] != 0, unscale(self._scaled_gradient(tile, x), x, tile), 0.0
+        )
+
+    def option_terms(self, tile: Tile) -> Sums:
+        row, math, x = tile.row, tile.math, logits(tile)
+        gradient = jnp.where(row["live"] != 0, self._scaled_gradient(tile, x), 0.0)
+        terms = scaling_terms(gradient, x, row["shift"], row, math)
+        if "offset" in row:
+            # Only the logsumexp feels the temperature's effect on the shift itself.
+            share = row["offset"] * math.exp(gap(x, row["shift"], row, math))
+            peak = scaled_logit(jnp.where(share != 0, row["shift"], 0.0), row, math)
+            terms["temperature"] -= jnp.where(
+                row["live"] != 0, tempered(share * peak, row, math), 0.0
+            )
+        return terms
+
+    def _scaled_gradient(self, tile: Tile, x: Array) -> Array:
+        """The cotangent of the capped and tempered logits, in the rows that are live."""
+        row = tile.row
         distance = gap(x, row["shift"], row, tile.math)
         exponential = tile.math.exp(distance)
         # At the leading class, p - t is taken as (1 - t) - (1 - p), which does not cancel.
@@ -260,10 +298,12 @@ class CrossEntropy:
             )
         else:
             gradient = jnp.where(tile.is_label, -row["miss"], row["pull"] * exponential)
+        if "at_label" in row:
+            gradient += jnp.where(tile.is_label, row["at_label"], row["off_label"] * exponential)
         if "spread" in row:
             gradient += row["spread"] * exponential
         if "tilt" in row:
             gradient += row["tilt"] * (exponential * tile.math.exponent(distance))
         if "floor" in row:
             gradient -= jnp.where(x == -jnp.inf, 0.0, row["floor"])
-        return jnp.where(row["live"] != 0, unscale(gradient, x, tile), 0.0)
+        return gradient

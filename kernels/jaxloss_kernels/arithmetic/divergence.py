@@ -12,6 +12,7 @@ from jaxloss_kernels.arithmetic.normalizer import (
     gap,
     logits,
     normalizer_fold,
+    scaling_terms,
     settle,
     shift_of,
     tempered,
@@ -65,7 +66,6 @@ class Divergence:
     beta: float
 
     name = "distillation"
-    output_count = 1
     statistics = judges_targets = False
 
     def target_sums(self, measured: Measured) -> tuple[Array, Array]:
@@ -118,14 +118,12 @@ class Divergence:
     def _counted(self, measured: Measured, row: Row, value: Any) -> Array:
         return jnp.where((row["counted"] != 0) & (measured.figures["taught"] != 0), value, 0.0)
 
-    def outputs(self, measured: Measured, row: Row) -> tuple[Array, ...]:
+    def outputs(self, measured: Measured, row: Row) -> Row:
         loss = sum(share * measured.summary.sums[name] for name, share in self._shares().items())
-        return (self._counted(measured, row, loss),)
+        return {"loss": self._counted(measured, row, loss)}
 
-    def coefficients(
-        self, measured: Measured, row: Row, cotangents: tuple[Array, ...], math: Math
-    ) -> Row:
-        scale = self._counted(measured, row, cotangents[0])
+    def coefficients(self, measured: Measured, row: Row, cotangents: Row, math: Math) -> Row:
+        scale = self._counted(measured, row, cotangents["loss"])
         return measured.figures | measured.summary.sums | {"scale": scale}
 
     def gradient_bound(self, row: Row) -> Array:
@@ -133,14 +131,28 @@ class Divergence:
         slope = 1 + 2 * row["of_student"] if self.beta else 1.0
         return tempered(jnp.abs(row["scale"]) * slope, row, Math())
 
-    def gradient(self, tile: Tile) -> Array:
+    def _scaled_gradient(self, tile: Tile, name: str) -> Array:
+        """The cotangent of one side's capped and tempered logits, in the rows that have a scale."""
         student, teacher = _distribution(tile, "logits"), _distribution(tile, "teacher")
-        if self.beta == 0:
-            gradient = student.probability - teacher.probability
-        else:
-            mixture = self._mixture(student, teacher, tile.math)
-            excess = student.log - mixture.log - tile.row["of_student"]
-            gradient = self._shares()["of_student"] * student.probability * excess
-            gradient = jnp.where(student.absent, 0.0, gradient)
-        gradient = unscale(gradient * tile.row["scale"], logits(tile), tile)
+        own, other = (student, teacher) if name == "logits" else (teacher, student)
+        term = "of_student" if name == "logits" else "of_teacher"
+        if term not in self._shares():
+            return (own.probability - other.probability) * tile.row["scale"]
+        excess = own.log - self._mixture(student, teacher, tile.math).log - tile.row[term]
+        gradient = jnp.where(own.absent, 0.0, self._shares()[term] * own.probability * excess)
+        return gradient * tile.row["scale"]
+
+    def gradient(self, tile: Tile) -> Array:
+        gradient = unscale(self._scaled_gradient(tile, "logits"), logits(tile), tile)
         return jnp.where(tile.row["scale"] != 0, gradient, 0.0)
+
+    def option_terms(self, tile: Tile) -> Sums:
+        def of_side(name: str) -> Sums:
+            gradient = jnp.where(tile.row["scale"] != 0, self._scaled_gradient(tile, name), 0.0)
+            shift, row = tile.row[f"{name}_shift"], _scaling(tile.row, name)
+            return scaling_terms(gradient, logits(tile, name), shift, row, tile.math)
+
+        terms = of_side("logits")
+        if "temperature" in terms:
+            terms["temperature"] += of_side("teacher")["temperature"]
+        return terms

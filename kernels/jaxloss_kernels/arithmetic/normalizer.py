@@ -69,14 +69,30 @@ def scaled_logit(x: Array, row: Row, math: Math) -> Array:
     return tempered(capped, row, math)
 
 
+def _cap_slope(x: Array, row: Row, math: Math) -> Array:
+    # 1 - tanh**2 would round to 0 long before the true slope does.
+    decay = math.exp(jnp.where(x == -jnp.inf, 0.0, jnp.abs(x)) * (-2 / row["softcap"]))
+    return 4 * decay / ((1 + decay) * (1 + decay))
+
+
 def unscale(gradient: Array, x: Array, tile: Tile) -> Array:
     """Carries a gradient back through the temperature and the cap to the raw logits `x`."""
     if "softcap" in tile.row:
-        # 1 - tanh**2 would round to 0 long before the true slope does.
-        reach = jnp.where(x == -jnp.inf, 0.0, jnp.abs(x))
-        decay = tile.math.exp(reach * (-2 / tile.row["softcap"]))
-        gradient *= 4 * decay / ((1 + decay) * (1 + decay))
+        gradient *= _cap_slope(x, tile.row, tile.math)
     return gradient * (1 / tile.row["temperature"]) if "temperature" in tile.row else gradient
+
+
+def scaling_terms(gradient: Array, x: Array, shift: Array, row: Row, math: Math) -> Sums:
+    """Carries the gradient of the scaled gaps from `shift` to the temperature and the cap."""
+    terms, takes_part = {}, (gradient != 0) & (x != -jnp.inf)
+    x = jnp.where(takes_part, x, 0.0)
+    if "temperature" in row:
+        distance = jnp.where(takes_part, math.finite(capped_gap(x, shift, row, math)), 0.0)
+        terms["temperature"] = -tempered(tempered(gradient * distance, row, math), row, math)
+    if "softcap" in row:
+        slope = _saturation(x, row, math) - x * _cap_slope(x, row, math) * (1 / row["softcap"])
+        terms["softcap"] = tempered(gradient * slope, row, math)
+    return terms
 
 
 def exp_excess(x: Array) -> Array:

@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from jax import Array
 
-from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Tile
+from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Sums, Tile
 
 
 class Measured(NamedTuple):
@@ -29,12 +29,8 @@ class Objective(Protocol):
         """The kind of call, for the choice of a back end."""
 
     @property
-    def output_count(self) -> int:
-        """The first output is the loss."""
-
-    @property
     def statistics(self) -> bool:
-        """Whether the measured figures are those of `RowStats`."""
+        """Whether its outputs and measured figures include those of `RowStats`."""
 
     @property
     def judges_targets(self) -> bool:
@@ -51,16 +47,17 @@ class Objective(Protocol):
     ) -> Measured:
         """Reads the logits. `summary` is the single fold's result, if that is known already."""
 
-    def outputs(self, measured: Measured, row: Row) -> tuple[Array, ...]:
-        """Each row's results."""
+    def outputs(self, measured: Measured, row: Row) -> Row:
+        """Each row's `loss`, and any other results."""
 
-    def coefficients(
-        self, measured: Measured, row: Row, cotangents: tuple[Array, ...], math: Math
-    ) -> Row:
-        """The `Tile.row` that `gradient` needs, beyond `row` itself."""
+    def coefficients(self, measured: Measured, row: Row, cotangents: Row, math: Math) -> Row:
+        """What `gradient` needs beyond `row`. Outputs that nothing reads have no cotangent."""
 
     def gradient_bound(self, row: Row) -> Array:
         """What no entry of a row's gradient exceeds. `row` includes the coefficients."""
 
     def gradient(self, tile: Tile) -> Array:
         """The cotangent of a tile of raw logits."""
+
+    def option_terms(self, tile: Tile) -> Sums:
+        """What sums to each row's part in the gradients of `temperature` and `softcap`."""

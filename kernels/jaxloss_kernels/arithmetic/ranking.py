@@ -13,6 +13,7 @@ from jaxloss_kernels.arithmetic.normalizer import (
     widened,
 )
 from jaxloss_kernels.arithmetic.objective import FoldClasses
+from jaxloss_kernels.differentiable import DIFFERENTIABLE
 from jaxloss_kernels.tiles import Fold, Math, Row, Sums, Tile
 
 MOST_RANKED_CLASSES = 2**24
@@ -43,9 +44,11 @@ def _index_of(key: Array | None) -> Array:
     return jnp.where(key > -MOST_RANKED_CLASSES, -key, 0).astype(jnp.int32)
 
 
-def prediction_and_entropy(fold_classes: FoldClasses, row: Row) -> tuple[Array, Array]:
+def prediction_and_entropy(fold_classes: FoldClasses, row: Row) -> Row:
     """Both need the row's maximum, which the loss may have done without."""
-    shift = shift_of(fold_classes(Fold("maximum", _no_terms, logits), row, only="logits"), Math())
+    shift = shift_of(
+        fold_classes(Fold("maximum", _no_terms, logits), row, only="logits"), DIFFERENTIABLE
+    )
 
     def terms(tile: Tile, _: Array) -> Sums:
         x, top = logits(tile), tile.row["top"]
@@ -56,8 +59,10 @@ def prediction_and_entropy(fold_classes: FoldClasses, row: Row) -> tuple[Array, 
 
     fold = Fold("entropy", terms, lambda tile: _first_maximum_key(tile, logits(tile)))
     key, sums = fold_classes(fold, {**row, "top": shift}, only="logits")
-    beyond = jnp.maximum(sums["rest"] + (sums["ties"] - 1), 0)
-    return _index_of(key), jnp.log1p(beyond) - sums["moment"] / (1 + beyond)
+    beyond = sums["rest"] + (sums["ties"] - 1)
+    beyond = jnp.where(beyond < 0, 0, beyond)
+    mean_gap = sums["moment"] / (1 + beyond)
+    return {"prediction": _index_of(key), "top": shift, "beyond": beyond, "mean_gap": mean_gap}
 
 
 def rank(fold_classes: FoldClasses, row: Row, label_logit: Array) -> Array:
@@ -75,12 +80,12 @@ def rank(fold_classes: FoldClasses, row: Row, label_logit: Array) -> Array:
     return summary.sums["rank"].astype(jnp.int32)
 
 
-def label_of_targets(fold_classes: FoldClasses, row: Row) -> tuple[Row, Array]:
-    """The row with its dense targets' first maximum as its label, and that label's logit."""
+def label_of_targets(fold_classes: FoldClasses, row: Row) -> Row:
+    """The dense targets' first maximum, counted over all shards, and its logit."""
     targets = partial(widened, name="targets")
     top = shift_of(fold_classes(Fold("top_target", _no_terms, targets), row), Math())
     first = Fold("label", _no_terms, lambda tile: _first_maximum_key(tile, targets(tile)))
     label = _index_of(fold_classes(first, {**row, "top": top}).shift)
     row = {**row, "label": label - row["first_column"]}
     picked = fold_classes(Fold("label_logit", _no_terms, at_label=label_logit), row, only="logits")
-    return row, picked.sums["label_logit"]
+    return picked.sums | {"label": label}

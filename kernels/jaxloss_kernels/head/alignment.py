@@ -9,12 +9,15 @@ ALIGNED_CLASSES = 8
 PADDED_CLASSES = 64  # a whole cache line, for no more work
 
 
+def aligned(classes: int) -> int:
+    return classes + -classes % PADDED_CLASSES if classes % ALIGNED_CLASSES else classes
+
+
 def pad_classes(job: Job, class_axes: dict[str, int]) -> Job:
     """The same job on an aligned number of classes. `class_axes` names the arrays to pad."""
     classes = job.arrays["head"].shape[class_axes["head"]]
-    if classes % ALIGNED_CLASSES == 0:
+    if (extra := aligned(classes) - classes) == 0:
         return job
-    extra = -classes % PADDED_CLASSES
     arrays, row = dict(job.arrays), dict(job.row)
     for name in sorted(class_axes.keys() & arrays.keys()):
         widths = [(0, extra * (axis == class_axes[name])) for axis in range(arrays[name].ndim)]
@@ -28,7 +31,8 @@ def pad_classes(job: Job, class_axes: dict[str, int]) -> Job:
 
 def cropped(gradients: Arrays, job: Job) -> Arrays:
     """Gradients cut back to the shapes of the unpadded job's arrays."""
-    return {
+    return gradients | {
         name: lax.slice(gradient, (0,) * gradient.ndim, job.arrays[name].shape)
         for name, gradient in gradients.items()
+        if name in job.arrays
     }

@@ -23,33 +23,37 @@ def measure(setup: Setup) -> Measured:
     return chunks.restore(chunks.scan(step, None)[1])
 
 
-def measure_plainly(setup: Setup) -> Measured:
-    """No row is skipped, and no chunk's logits are kept for a derivative."""
-    job, size = setup.job, setup.plan.rows
-    everything = ClassTile(0, 0, setup.student.classes, None)
-    projections = {
-        name: replace(each, head=each.without_padding(each.head, job.row), fenced=False)
-        for name, each in setup.projections.items()
+def plain_outputs(setup: Setup, size: int) -> Row:
+    """In chunks of `size` rows. None is skipped, and no logits are kept for any derivative."""
+    job, student = setup.job, setup.student
+    everything = ClassTile(0, 0, student.classes, None)
+    heads = {
+        name: each.without_padding(each.head, job.row) for name, each in setup.projections.items()
     }
     scalars = {name: leaf for name, leaf in job.row.items() if not leaf.ndim}
     per_row = {name: leaf for name, leaf in job.row.items() if leaf.ndim}
+    # The chunks' parts in a gradient are summed in the type that it has outside the loop.
+    head, bias = jax.tree.map(lambda x: x.astype(student.dtype), (heads["logits"], student.bias))
 
     @jax.checkpoint
-    def measure_chunk(chunk: tuple[Arrays, Row]) -> Measured:
+    def of_chunk(chunk: tuple[Arrays, Row]) -> Row:
         hidden, row = chunk
+        own = {"head": head.astype(student.head.dtype), "bias": bias}
         wide = {
-            name: projections[name].logits(jnp.where(jnp.isfinite(x), x, 0), everything)
-            for name, x in hidden.items()
+            name: replace(
+                each, fenced=False, **(own if name == "logits" else {"head": heads[name]})
+            ).logits(jnp.where(jnp.isfinite(hidden[name]), hidden[name], 0), everything)
+            for name, each in setup.projections.items()
         }
-        return Logits().measure_plainly(job._replace(arrays=wide, row=row | scalars))
+        return Logits().plain_outputs(job._replace(arrays=wide, row=row | scalars))
 
     rows = job.row["counted"].size
     if rows == size:
-        return measure_chunk((setup.hidden, per_row))
+        return of_chunk((setup.hidden, per_row))
 
     def stack(x: Array) -> Array:
         padding = [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, padding).reshape(-(-rows // size), size, *x.shape[1:])
 
-    stacked = lax.map(measure_chunk, jax.tree.map(stack, (setup.hidden, per_row)))
+    stacked = lax.map(of_chunk, jax.tree.map(stack, (setup.hidden, per_row)))
     return jax.tree.map(lambda x: x.reshape(-1)[:rows], stacked)

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
 from jaxloss_kernels.sizes import even_parts
 
 # A float32 tile of this size stays in a CPU's last-level cache between the passes over it.
@@ -17,6 +20,8 @@ ACCELERATOR_SMALL_TILE = 16384
 # Chunks are the unit in which dropped rows are skipped, so even a small batch gets a few. Each one
 # reads the head again, and adds to its gradient unless it is frozen.
 FEWEST_CHUNKS, SMALLEST_CHUNK, SMALLEST_FROZEN_CHUNK = 7, 512, 256
+# JAX's second derivatives hold about 17 arrays of a chunk's logits.
+PLAIN_ROWS, PLAIN_LOGITS = 192, 2**18
 
 
 class TilePlan(NamedTuple):
@@ -45,3 +50,23 @@ def plan_tiles(
     else:
         chunk, tile = ACCELERATOR_ROWS, ACCELERATOR_SMALL_TILE
     return TilePlan(even_parts(rows, chunk, 16), even_parts(classes, tile, 128), keep)
+
+
+def plain_chunk(rows: int, classes: int) -> int:
+    """The rows in a chunk of the form that JAX differentiates."""
+    return even_parts(rows, max(PLAIN_ROWS, PLAIN_LOGITS // classes), 16)
+
+
+def logits_are_smaller(
+    rows: int, features: int, classes: int, operands: DTypeLike, sums: DTypeLike
+) -> bool:
+    """Whether the gradient of all the logits takes no more room than those of both its factors."""
+    factors = (rows + classes) * features * jnp.dtype(sums).itemsize
+    # With few classes the hidden states are the larger factor, and chunks should stay in the cache.
+    return 0 < rows <= 4 * features and rows * classes * jnp.dtype(operands).itemsize <= factors
+
+
+def without_empty_slots(plan: TilePlan, rows: int) -> TilePlan:
+    """The plan with as many chunks, or the most fewer, that are all full."""
+    count = next(count for count in range(-(-rows // plan.rows), 0, -1) if rows % count == 0)
+    return plan._replace(rows=rows // count)

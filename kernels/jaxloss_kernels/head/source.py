@@ -8,13 +8,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss_kernels.arithmetic.objective import Measured
-from jaxloss_kernels.head import backward, forward
-from jaxloss_kernels.head.alignment import cropped, pad_classes
-from jaxloss_kernels.head.plan import SMALLEST_CHUNK, plan_tiles
+from jaxloss_kernels.head import ahead, backward, forward
+from jaxloss_kernels.head.alignment import aligned, cropped, pad_classes
+from jaxloss_kernels.head.plan import (
+    SMALLEST_CHUNK,
+    logits_are_smaller,
+    plain_chunk,
+    plan_tiles,
+    without_empty_slots,
+)
 from jaxloss_kernels.head.projection import Projection
 from jaxloss_kernels.head.sweep import Setup
 from jaxloss_kernels.source import Arrays, Job, Names
-from jaxloss_kernels.tiles import accumulator_type
+from jaxloss_kernels.tiles import Row, accumulator_type
 
 Strategy = Literal["auto", "speed", "memory"]
 PREFIXES = {"logits": "", "teacher": "teacher_"}
@@ -63,9 +69,7 @@ class Head:
             for name, prefix in prefixes.items()
         }
         rows, hidden = job.row["counted"].size, arrays["hidden"].shape[-1]
-        # Chunks would gather rows that the compiler has split.
-        whole = job.engine.automatic or jax.export.is_symbolic_dim(rows)
-        student = projections["logits"]
+        whole, student = _one_chunk(job), projections["logits"]
         plan = plan_tiles(
             SMALLEST_CHUNK if whole else rows,
             hidden * jnp.dtype(student.operand_type(arrays["hidden"])).itemsize,
@@ -80,18 +84,50 @@ class Head:
     def measure(self, job: Job) -> Measured:
         return forward.measure(self._set_up(self._aligned(job)))
 
-    def measure_plainly(self, job: Job) -> Measured:
-        return forward.measure_plainly(self._set_up(job))
+    def plain_outputs(self, job: Job) -> Row:
+        setup, rows = self._set_up(job), job.row["counted"].size
+        size = rows if _one_chunk(job) else plain_chunk(rows, setup.student.classes)
+        return forward.plain_outputs(setup, size)
 
-    def pullback(
-        self, job: Job, measured: Measured, cotangents: tuple[Array, ...], wanted: Names
-    ) -> Arrays:
+    def pullback(self, job: Job, measured: Measured, cotangents: Row, wanted: Names) -> Arrays:
         setup = self._set_up(self._aligned(job))
-        return cropped(backward.tiles_outside(setup, measured, cotangents, wanted), job)
+        return cropped(backward.pullback(setup, measured, cotangents, wanted), job)
 
-    def measure_with_gradients(
-        self, job: Job, weights: Array, wanted: Names
-    ) -> tuple[Measured, Arrays]:
-        setup = self._set_up(self._aligned(job), frozen="head" not in wanted)
-        measured, gradients = backward.chunks_outside(setup, weights, wanted)
+    def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
+        setup, held = self._set_up(self._aligned(job), frozen="head" not in wanted), None
+        if shape := self._held_shape(job, setup, wanted):
+            setup, held = (
+                _evenly(setup),
+                jnp.zeros_like(job.arrays["hidden"], setup.operand_type, shape),
+            )
+        measured, gradients = ahead.chunks_outside(setup, weights, wanted, held)
         return measured, cropped(gradients, job)
+
+    def _held_shape(self, job: Job, setup: Setup, wanted: Names) -> tuple[int, int] | None:
+        """Of the logits' gradient, if that is to be held. It is the same on every platform."""
+        if "head" not in wanted or _one_chunk(job):
+            return None
+        (rows, features), classes = (
+            job.arrays["hidden"].shape,
+            self.prepared(job.arrays)[1].shape[-1],
+        )
+        smaller = logits_are_smaller(
+            rows, features, classes, setup.operand_type, setup.student.dtype
+        )
+        return (rows, aligned(classes)) if smaller else None
+
+    def finish(self, job: Job, found: Arrays, wanted: Names) -> Arrays:
+        gradients = {name: found[name] for name in wanted if name in found}
+        if missing := wanted - found.keys():
+            setup = _evenly(self._set_up(self._aligned(job)))
+            gradients |= cropped(ahead.from_held(setup, found, missing), job)
+        return gradients
+
+
+def _one_chunk(job: Job) -> bool:
+    """Chunks would gather rows that the compiler has split, and cannot cut a symbolic number."""
+    return job.engine.automatic or jax.export.is_symbolic_dim(job.row["counted"].size)
+
+
+def _evenly(setup: Setup) -> Setup:
+    return setup._replace(plan=without_empty_slots(setup.plan, len(setup.hidden["logits"])))

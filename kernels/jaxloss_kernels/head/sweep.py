@@ -1,15 +1,20 @@
 """What every loop of the fused head starts from, and its passes over one chunk of rows."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
+from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head.chunks import Chunks
+from jaxloss_kernels.head.float16 import float16_gain
 from jaxloss_kernels.head.plan import TilePlan
 from jaxloss_kernels.head.projection import ClassTile, Projection, scan_tiles
 from jaxloss_kernels.operands import Wide, operands_of
-from jaxloss_kernels.source import Job
+from jaxloss_kernels.source import Arrays, Job, Names
 from jaxloss_kernels.tiles import Fold, Math, Row, Summary, merge_stacked
 
 
@@ -25,8 +30,35 @@ class Setup(NamedTuple):
     def student(self) -> Projection:
         return self.projections["logits"]
 
+    @property
+    def operand_type(self) -> DTypeLike:
+        return self.student.operand_type(self.hidden["logits"])
+
     def chunks(self) -> Chunks:
         return Chunks(self.job.row["counted"] != 0, self.plan.rows)
+
+    def class_axes(self, wanted: Collection[str]) -> dict[str, int]:
+        """Of the wanted gradients that are sums over the rows."""
+        axes = {"head": self.student.class_axis, "bias": 0}
+        return {name: axis for name, axis in axes.items() if name in wanted}
+
+    def row_zeros(self, wanted: Collection[str], states: tuple[int, ...]) -> Arrays:
+        """For the wanted gradients that are sums over the classes, given the states' shape."""
+        shapes = dict.fromkeys(self.job.row, states[:-1]) | {"hidden": states}
+        like, dtype = self.hidden["logits"], self.student.dtype
+        return {
+            name: jnp.zeros_like(like, dtype, shapes[name]) for name in shapes if name in wanted
+        }
+
+    def with_coefficients(self, measured: Measured, row: Row, cotangents: Row) -> Row:
+        """The row for its gradient tiles. In float16 they are multiplied by its `gain`."""
+        objective = self.job.objective
+        found = row | objective.coefficients(measured, row, cotangents, Math())
+        if self.operand_type != jnp.float16:
+            return found
+        gain = float16_gain(objective.gradient_bound(found))
+        raised = {name: cotangent * gain for name, cotangent in cotangents.items()}
+        return row | objective.coefficients(measured, row, raised, Math()) | {"gain": gain}
 
 
 @dataclass
@@ -45,6 +77,24 @@ class Sweep:
             for name, projection in self.setup.projections.items()
             if only in (None, name)
         }
+
+    def parts(
+        self, states: Array, tile: ClassTile, row: Row, wanted: Names, gradient: Array | None = None
+    ) -> Arrays:
+        """The `gradient` of a tile's logits, and what it adds to the `wanted` ones."""
+        (engine, objective, _, _), wide = self.setup.job, self.logits(tile)
+        if gradient is None:
+            gradient = engine.gradient(objective, wide, row, self.setup.operand_type)
+        options = engine.option_gradients(objective, wide, row, wanted)
+        if "gain" in row:
+            options = {
+                name: x / jnp.where(row["gain"] == 0, 1, row["gain"]) for name, x in options.items()
+            }
+        return (
+            {"logits": gradient}
+            | options
+            | self.setup.student.gradients(states, tile, row, gradient, wanted)
+        )
 
     def fold(self, fold: Fold, row: Row, only: str | None = None) -> Summary:
         """A `FoldClasses`."""

@@ -1,0 +1,103 @@
+"""The head's gradients in the forward pass, with the chunks of rows as the outer loop.
+
+A chunk's logits serve its value and its gradients, which makes three matmuls. What is held for the
+backward pass is those gradients in float32 or, if that is smaller, the gradient of the logits.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss_kernels.arithmetic.objective import Measured
+from jaxloss_kernels.head.backward import add_at, tiles_outside
+from jaxloss_kernels.head.bits import from_bits, to_bits
+from jaxloss_kernels.head.chunks import Chunks
+from jaxloss_kernels.head.projection import ClassTile, scan_tiles
+from jaxloss_kernels.head.sweep import Setup, Sweep
+from jaxloss_kernels.source import Arrays, Names
+
+
+def _only_rows(live: Array, x: Array) -> Array:
+    """A dropped row's NaN must not reach the head, nor the head's a dropped row."""
+    return jnp.where(live[..., None], x, 0) if x.ndim > live.ndim else x
+
+
+def chunks_outside(
+    setup: Setup, weights: Array, wanted: Names, held: Array | None
+) -> tuple[Measured, Arrays]:
+    """The measurements and the gradients of the weighted sum, in the accumulators' type.
+
+    With `held`, the logits' gradient is written there, and its two matmuls are left for later.
+    """
+    engine, objective, arrays, _ = setup.job
+    wanted = wanted if held is None else wanted - {"hidden", "head"}
+    student, chunks, axes = setup.student, setup.chunks(), setup.class_axes(wanted)
+    one_pass = engine.backend.one_pass and objective.single_fold() is not None
+    one_pass &= setup.plan.classes == student.classes and setup.operand_type != jnp.float16
+
+    def chunk_step(totals: Arrays, index: Array) -> tuple[Arrays, Any]:
+        hidden, row, weight = chunks.take((setup.hidden, setup.job.row, weights), index)
+        sweep, live, gradient = Sweep(setup, hidden), weight != 0, None
+        states = _only_rows(live, hidden["logits"])
+        if one_pass:
+            wide = sweep.logits(ClassTile(0, 0, student.classes, None))
+            sweep.kept = {name: x[None] for name, x in wide.items()}
+            measured, gradient = engine.measure_with_gradient(
+                objective, wide, row, weight, setup.operand_type
+            )
+        else:
+            measured = objective.measure(sweep.fold, row)
+        row = setup.with_coefficients(measured, row, {"loss": weight})
+
+        def tile_step(sums: Arrays, tile: ClassTile) -> tuple[Arrays, None]:
+            parts = sweep.parts(states, tile, tile.view(row), wanted, gradient)
+            found = {n: add_at(sums[n], parts[n], tile.start, axes.get(n, 0)) for n in wanted}
+            if held is not None:
+                piece, corner = to_bits(parts["logits"]), _corner(chunks, index, tile)
+                found["logits"] = lax.dynamic_update_slice(sums["logits"], piece, corner)
+            return found, None
+
+        own = setup.row_zeros(wanted, states.shape)
+        sums, _ = scan_tiles(tile_step, totals | own, student.classes, setup.plan.classes)
+        own = {name: _only_rows(live, sums.pop(name)) for name in own}
+        if held is not None:
+            own |= {"live": live.astype(jnp.int32)} | {
+                name: row[name] for name in row.keys() & {"gain"}
+            }
+        return sums, (measured, own)
+
+    totals = {name: jnp.zeros_like(arrays[name], student.dtype) for name in axes}
+    totals, stacked = chunks.scan(
+        chunk_step, totals | ({} if held is None else {"logits": to_bits(held)})
+    )
+    measured, own = chunks.restore(stacked)
+    return measured, totals | own
+
+
+def from_held(setup: Setup, held: Arrays, wanted: Names) -> Arrays:
+    """The gradients of the hidden states and the head, from what `chunks_outside` held instead."""
+    chunks, student = setup.chunks(), setup.student
+    row = setup.job.row | {name: held[name] for name in held.keys() & {"live", "gain"}}
+
+    def parts_of(tile: ClassTile, index: Array) -> Arrays:
+        states, seen = chunks.take((setup.hidden["logits"], tile.view(row)), index)
+        # Tying the array to the index keeps the slice inside the loop.
+        whole, corner = lax.optimization_barrier((held["logits"], _corner(chunks, index, tile)))
+        gradient = lax.dynamic_slice(whole, corner, (chunks.size, tile.size))
+        if tile.overlap is not None:
+            gradient = jnp.where(
+                lax.broadcasted_iota(jnp.int32, gradient.shape, 1) < tile.overlap, 0, gradient
+            )
+        return student.gradients(
+            _only_rows(seen["live"] != 0, states), tile, seen, from_bits(gradient), wanted
+        )
+
+    gradients = tiles_outside(setup, chunks, parts_of, dict.fromkeys(wanted, student.dtype))
+    return gradients | {
+        name: _only_rows(row["live"] != 0, gradients[name]) for name in wanted & {"hidden"}
+    }
+
+
+def _corner(chunks: Chunks, index: Array, tile: ClassTile) -> list[Array]:
+    return [jnp.int32(index * chunks.size), jnp.int32(tile.start)]
