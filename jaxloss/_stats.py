@@ -6,9 +6,10 @@ from jax import Array
 
 
 class RowStats(NamedTuple):
-    """What `return_stats=True` gives: arrays of the rows' shape, none of them differentiable.
+    """What `return_stats=True` gives: arrays of the rows' shape.
 
-    They describe the capped and tempered logits. A dense target's label is its first maximum.
+    The floating ones have their true derivatives, at no cost unless a loss is built on them.
+    All describe the capped and tempered logits. A dense target's label is its first maximum.
     Rows with weight 0 keep their statistics; ignored rows hold zeros. An invalid label has the
     largest int32 as its `rank`, and NaN figures if its row has a weight.
 

@@ -85,9 +85,9 @@ def linear_cross_entropy(
         bias: `[V]`. A class with a bias of `-inf` is absent.
         transpose_head: Whether `head` is `[V, H]`.
         precision: Of the matmuls, as in `jax.lax.dot_general`.
-        strategy: `"speed"` makes the gradients in the forward pass: three matmuls, and one float32
-            head gradient held until the backward pass. `"memory"` makes the logits again in the
-            backward pass: four matmuls, and only row statistics held. `"auto"` is mostly `"speed"`.
+        strategy: `"speed"` makes the gradients in the forward pass: three matmuls, and at most the
+            float32 gradients held until the backward pass. `"memory"` makes the logits again there:
+            four matmuls, and only row statistics held. `"auto"` is mostly `"speed"`.
         weights: `[...]`, boolean or numeric.
         class_weights: `[V]`.
         reduction: `"mean"` over the counted rows' weight, `"sum"` or `"none"`.

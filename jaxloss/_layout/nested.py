@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._inputs.table import Inputs
-from jaxloss._linear_map import is_zero, linear_map, vjp_of_given, zero_tangents
+from jaxloss._primitives.linear_map import is_zero, linear_map, vjp_of_given, zero_tangents
 
 
 def nested_shard_map(

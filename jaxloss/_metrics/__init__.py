@@ -81,6 +81,8 @@ class Metrics:
     ) -> Self:
         """Scores the rows of one step. An invalid one that counts makes its group's means NaN.
 
+        Metrics are for logging, and carry no gradient.
+
         Args:
             stats: From a call with `return_stats=True`.
             top_k: A row counts towards `top_k_accuracy` if fewer classes come before its label.

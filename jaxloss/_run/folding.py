@@ -1,85 +1,59 @@
 """Under `vmap` with a shared head, the mapped axis becomes more rows of one call.
 
-JAX's own batching would give each element a head gradient and would skip no row. `custom_vmap` has
-no reverse mode, so this is a primitive that stands for a function until it is differentiated.
+JAX's own batching would give each element a head gradient, and would skip no row.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxloss._linear_map import Tree, jvp_of_perturbed
+from jaxloss._inputs.table import is_parameter
+from jaxloss._primitives.batched_by import batched_by
+from jaxloss._run.weighted import Point, Scores, Weighted
+from jaxloss_kernels.source import Arrays
 
-Rule = Callable[[int, Tree, Tree], Tree | None]
-
-
-def batched_by(rule: Rule, function: Callable[..., Tree], *operands: Tree) -> Tree:
-    """`function(*operands)`, which may close over no traced value.
-
-    Under `vmap`, `rule(size, is_mapped, operands)` gets the mapped axes first. It gives results
-    that are all mapped, or None to leave them to JAX.
-    """
-    leaves, structure = jax.tree.flatten(operands)
-    jaxpr, like = jax.make_jaxpr(function, return_shape=True)(*operands)
-
-    def flat_rule(size: int, *flat: Sequence[Any]) -> list[Array]:
-        return jax.tree.leaves(rule(size, *(jax.tree.unflatten(structure, x) for x in flat)))
-
-    results = _call_p.bind(*leaves, jaxpr=jaxpr, rule=flat_rule)
-    return jax.tree.unflatten(jax.tree.structure(like), results)
+Scorer = Callable[[Weighted, Point], Scores]
 
 
-def _apply(*operands: Array, jaxpr: Any, rule: Any) -> list[Array]:
-    return jaxpr_as_fun(jaxpr)(*operands)
+def folding_vmap(score: Scorer, how: Weighted, point: Point) -> Scores:
+    if not how.pipeline.source.tiled:
+        return score(how, point)
+    return batched_by(partial(_folded, score, how), partial(score, how), point)
 
 
-def _batch(
-    batch: Any, operands: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Any, rule: Any
-) -> Any:
-    mapped = [axis is not None for axis in axes]
-    if not any(mapped):
-        return _call_p.bind(*operands, jaxpr=jaxpr, rule=rule), [None] * len(jaxpr.out_avals)
-    moved = [
-        x if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(operands, axes, strict=True)
-    ]
-    # An axis that is split over an Explicit mesh axis cannot be merged with another.
-    results = None if batch.explicit_mesh_axis else rule(batch.size, mapped, moved)
-    results = results or jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))(*operands)
-    return results, [0] * len(results)
+def _folded(score: Scorer, how: Weighted, size: int, mapped: Any, point: Point) -> Scores | None:
+    """None unless the head and the scalar options are shared."""
+    (arrays, row, weights), is_mapped = point, mapped[0] | mapped[1]
+    scalars = {name for name, x in row.items() if x.ndim == is_mapped[name]}
+    shared = scalars | {*filter(is_parameter, arrays)}
+    if not is_mapped["hidden"] or any(is_mapped[name] for name in shared):
+        return None
+    dispatch = how.pipeline.dispatch
+    *rows, classes = dispatch.logits.shape
+    # Merging axes that the compiler has split would gather them.
+    more = (size, *rows) if dispatch.shards.automatic else (size * rows[0],)
 
+    def fold(x: Array, is_mapped: bool) -> Array:
+        x = x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
+        return x.reshape(*more, *x.shape[1 + len(rows) :])
 
-def _without_unused(used: list[bool], *rest: Any) -> Any:
-    """Lets JAX drop the passes whose results nothing reads."""
-    equation = rest[-1]
-    jaxpr, rule = equation.params["jaxpr"], equation.params["rule"]
-    if not any(used):
-        return [False] * len(equation.invars), None
-    pruned, _ = partial_eval.dce_jaxpr(jaxpr.jaxpr, used, instantiate=True)
+    def fold_rows(named: Arrays) -> Arrays:
+        return {
+            name: x if name in shared else fold(x, is_mapped[name]) for name, x in named.items()
+        }
 
-    def pruned_rule(*arguments: Any) -> list[Array]:
-        return list(compress(rule(*arguments), used))
-
-    params = {"jaxpr": ClosedJaxpr(pruned, jaxpr.consts), "rule": pruned_rule}
-    outvars = list(compress(equation.outvars, used))
-    return [True] * len(equation.invars), equation.replace(
-        outvars=outvars, params=params, effects=pruned.effects
+    dispatch = replace(
+        dispatch, logits=jax.ShapeDtypeStruct((*more, classes), dispatch.logits.dtype)
     )
-
-
-_call_p = Primitive("jaxloss_batched_by")
-_call_p.multiple_results = True
-_call_p.def_impl(_apply)
-_call_p.def_effectful_abstract_eval(lambda *_, jaxpr, rule: (jaxpr.out_avals, jaxpr.effects))
-mlir.register_lowering(_call_p, mlir.lower_fun(_apply, multiple_results=True))
-ad.primitive_jvps[_call_p] = lambda primals, tangents, jaxpr, rule: jvp_of_perturbed(
-    jaxpr_as_fun(jaxpr), list(primals), list(tangents)
-)
-batching.fancy_primitive_batchers[_call_p] = _batch
-partial_eval.dce_rules[_call_p] = _without_unused
+    sums = None if how.sums is None else (size, *how.sums)
+    point = fold_rows(arrays), fold_rows(row), fold(weights, mapped[2])
+    total, *rest = folding_vmap(
+        score, Weighted(replace(how.pipeline, dispatch=dispatch), sums), point
+    )
+    outputs, measured = jax.tree.map(lambda x: x.reshape(size, *rows), rest)
+    return total if sums else total.reshape(size, *rows), outputs, measured

@@ -13,8 +13,10 @@ from jaxloss._inputs.checks import is_floating
 from jaxloss._inputs.table import Inputs, Per, described, read_by
 from jaxloss._layout.shards import Shards
 from jaxloss._run.call import Call
+from jaxloss._run.eager import eagerly
+from jaxloss._run.folding import folding_vmap
 from jaxloss._run.rules import Pipeline, may_count
-from jaxloss._run.weighted import Weighted
+from jaxloss._run.weighted import Weighted, lazily
 from jaxloss._run.weights import RowWeights, Weighing, divided, weigh
 from jaxloss._stats import RowStats
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
@@ -59,10 +61,8 @@ class LossCall(Call):
         objective, source, reduction = self.objective, self.source, self.reduction
         arrays, logits = source.prepared(read_by("source", inputs))
         dispatch = self.dispatch(objective.name, logits, shards, source.tiled)
-        pipeline, weighing = (
-            Pipeline(objective, source, dispatch),
-            Weighing(inputs, shards, reduction),
-        )
+        pipeline = Pipeline(objective, source, dispatch)
+        weighing = Weighing(inputs, shards, reduction)
         weights = weighing.row_weights(logits.shape, accumulator_type(logits.dtype))
         row = _row(shards, inputs, weights, logits.shape[-1], objective.statistics)
         arrays, (row, scale) = shards.spread(arrays, (row, weights.scale))
@@ -71,10 +71,9 @@ class LossCall(Call):
         if in_advance and reduction == "mean":
             # Dividing first leaves a cotangent of 1, which costs no pass over the gradient.
             scale = divided(scale, weighing.divisor(weights.weight))
-        weighted = Weighted(
-            pipeline, None if reduction == "none" else (), in_advance or source.keeps_gradients
-        )
-        total, outputs, measured = weighted(arrays, row, scale)
+        score = eagerly if in_advance or source.keeps_gradients else lazily
+        how = Weighted(pipeline, None if reduction == "none" else ())
+        total, outputs, measured = folding_vmap(score, how, (arrays, row, scale))
         judged = weights.with_targets(objective.target_sums(measured))
         if objective.judges_targets:
             result, weights = weighing.of_losses(outputs["loss"], judged), judged

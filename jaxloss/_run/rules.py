@@ -9,9 +9,9 @@ import jax
 from jax import Array
 
 from jaxloss._inputs.table import described
-from jaxloss._linear_map import is_zero, linear_map, zero_tangents
+from jaxloss._primitives.linear_map import is_zero, linear_map, zero_tangents
+from jaxloss._primitives.saved import saved
 from jaxloss._run.backends import Dispatch
-from jaxloss._run.saving import saved
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.engine import Engine
 from jaxloss_kernels.source import Arrays, Job, Names, Source

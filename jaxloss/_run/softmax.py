@@ -11,7 +11,7 @@ from jax import Array
 from jaxloss._inputs.stored import rounded
 from jaxloss._inputs.table import Inputs, Per
 from jaxloss._layout.shards import Shards
-from jaxloss._linear_map import linear_map, zero_tangents
+from jaxloss._primitives.linear_map import linear_map, zero_tangents
 from jaxloss._run.backends import Dispatch
 from jaxloss._run.call import Call
 from jaxloss_kernels.arithmetic import softmax as passes

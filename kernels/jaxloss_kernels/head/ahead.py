@@ -62,15 +62,14 @@ def chunks_outside(
         sums, _ = scan_tiles(tile_step, totals | own, student.classes, setup.plan.classes)
         own = {name: _only_rows(live, sums.pop(name)) for name in own}
         if held is not None:
-            own |= {"live": live.astype(jnp.int32)} | {
-                name: row[name] for name in row.keys() & {"gain"}
-            }
+            own["live"] = live.astype(jnp.int32)
+            own |= {name: row[name] for name in row.keys() & {"gain"}}
         return sums, (measured, own)
 
     totals = {name: jnp.zeros_like(arrays[name], student.dtype) for name in axes}
-    totals, stacked = chunks.scan(
-        chunk_step, totals | ({} if held is None else {"logits": to_bits(held)})
-    )
+    if held is not None:
+        totals["logits"] = to_bits(held)
+    totals, stacked = chunks.scan(chunk_step, totals)
     measured, own = chunks.restore(stacked)
     return measured, totals | own
 
@@ -86,17 +85,15 @@ def from_held(setup: Setup, held: Arrays, wanted: Names) -> Arrays:
         whole, corner = lax.optimization_barrier((held["logits"], _corner(chunks, index, tile)))
         gradient = lax.dynamic_slice(whole, corner, (chunks.size, tile.size))
         if tile.overlap is not None:
-            gradient = jnp.where(
-                lax.broadcasted_iota(jnp.int32, gradient.shape, 1) < tile.overlap, 0, gradient
-            )
-        return student.gradients(
-            _only_rows(seen["live"] != 0, states), tile, seen, from_bits(gradient), wanted
-        )
+            column = lax.broadcasted_iota(jnp.int32, gradient.shape, 1)
+            gradient = jnp.where(column < tile.overlap, 0, gradient)
+        states = _only_rows(seen["live"] != 0, states)
+        return student.gradients(states, tile, seen, from_bits(gradient), wanted)
 
     gradients = tiles_outside(setup, chunks, parts_of, dict.fromkeys(wanted, student.dtype))
-    return gradients | {
-        name: _only_rows(row["live"] != 0, gradients[name]) for name in wanted & {"hidden"}
-    }
+    if "hidden" in wanted:
+        gradients["hidden"] = _only_rows(row["live"] != 0, gradients["hidden"])
+    return gradients
 
 
 def _corner(chunks: Chunks, index: Array, tile: ClassTile) -> list[Array]:

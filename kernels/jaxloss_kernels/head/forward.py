@@ -1,4 +1,4 @@
-"""Measuring an objective through the head, with no gradient."""
+"""Measuring an objective through the head, with no hand-written gradient."""
 
 from dataclasses import replace
 
@@ -27,23 +27,23 @@ def plain_outputs(setup: Setup, size: int) -> Row:
     """In chunks of `size` rows. None is skipped, and no logits are kept for any derivative."""
     job, student = setup.job, setup.student
     everything = ClassTile(0, 0, student.classes, None)
-    heads = {
-        name: each.without_padding(each.head, job.row) for name, each in setup.projections.items()
+    projections = {
+        name: replace(each, head=each.without_padding(each.head, job.row), fenced=False)
+        for name, each in setup.projections.items()
     }
     scalars = {name: leaf for name, leaf in job.row.items() if not leaf.ndim}
     per_row = {name: leaf for name, leaf in job.row.items() if leaf.ndim}
     # The chunks' parts in a gradient are summed in the type that it has outside the loop.
-    head, bias = jax.tree.map(lambda x: x.astype(student.dtype), (heads["logits"], student.bias))
+    head = projections["logits"].head.astype(student.dtype)
+    bias = None if student.bias is None else student.bias.astype(student.dtype)
 
     @jax.checkpoint
     def of_chunk(chunk: tuple[Arrays, Row]) -> Row:
         hidden, row = chunk
-        own = {"head": head.astype(student.head.dtype), "bias": bias}
+        own = replace(projections["logits"], head=head.astype(student.head.dtype), bias=bias)
         wide = {
-            name: replace(
-                each, fenced=False, **(own if name == "logits" else {"head": heads[name]})
-            ).logits(jnp.where(jnp.isfinite(hidden[name]), hidden[name], 0), everything)
-            for name, each in setup.projections.items()
+            name: each.logits(jnp.where(jnp.isfinite(hidden[name]), hidden[name], 0), everything)
+            for name, each in (projections | {"logits": own}).items()
         }
         return Logits().plain_outputs(job._replace(arrays=wide, row=row | scalars))
 

@@ -96,10 +96,8 @@ class Head:
     def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
         setup, held = self._set_up(self._aligned(job), frozen="head" not in wanted), None
         if shape := self._held_shape(job, setup, wanted):
-            setup, held = (
-                _evenly(setup),
-                jnp.zeros_like(job.arrays["hidden"], setup.operand_type, shape),
-            )
+            setup = _evenly(setup)
+            held = jnp.zeros_like(job.arrays["hidden"], setup.operand_type, shape)
         measured, gradients = ahead.chunks_outside(setup, weights, wanted, held)
         return measured, cropped(gradients, job)
 
@@ -107,13 +105,9 @@ class Head:
         """Of the logits' gradient, if that is to be held. It is the same on every platform."""
         if "head" not in wanted or _one_chunk(job):
             return None
-        (rows, features), classes = (
-            job.arrays["hidden"].shape,
-            self.prepared(job.arrays)[1].shape[-1],
-        )
-        smaller = logits_are_smaller(
-            rows, features, classes, setup.operand_type, setup.student.dtype
-        )
+        _, logits = self.prepared(job.arrays)
+        (rows, classes), features = logits.shape, job.arrays["hidden"].shape[1]
+        smaller = logits_are_smaller(rows, features, classes, setup.operand_type, logits.dtype)
         return (rows, aligned(classes)) if smaller else None
 
     def finish(self, job: Job, found: Arrays, wanted: Names) -> Arrays:

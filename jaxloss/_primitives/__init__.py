@@ -1,0 +1,1 @@
+"""What the derivative rules need of `vmap`, `checkpoint` and transposition, and JAX lacks."""

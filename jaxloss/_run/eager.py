@@ -1,0 +1,145 @@
+"""The rule that makes the gradients in the forward pass, for a cotangent of 1.
+
+The backward pass only scales them, if that will do: if the total alone has a cotangent, and that is
+one number for each gradient entry. Otherwise it makes the logits again, and JAX drops the gradients
+that were made ahead.
+"""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._inputs.table import described, is_parameter
+from jaxloss._primitives.linear_map import (
+    differentiated_as,
+    is_zero,
+    jvp_of_perturbed,
+    linear_map,
+    vjp_of_given,
+    zero_tangents,
+)
+from jaxloss._run.rules import for_backward, perturbed
+from jaxloss._run.weighted import Point, Weighted, lazily
+from jaxloss_kernels.product import product, spoiled
+from jaxloss_kernels.source import Arrays, Names
+from jaxloss_kernels.tiles import Row
+
+eagerly = jax.custom_jvp(lazily, nondiff_argnums=(0,))
+
+
+class _Kept(NamedTuple):
+    point: Point
+    losses: Array
+    measured: Any  # None, like `ahead`, where it is not read
+    ahead: Any
+
+
+@partial(eagerly.defjvp, symbolic_zeros=True)
+def _eagerly_jvp(how: Weighted, primals: tuple[Point], tangents: Any) -> Any:
+    (point,), ((of_arrays, of_row, of_weights),) = primals, tangents
+    moving = perturbed(of_arrays | of_row)
+    by_rule = is_zero(of_weights) and all(described(name).gradient == "rule" for name in moving)
+    if not by_rule or (how.sums is None and any(map(is_parameter, moving))):
+        return jvp_of_perturbed(partial(lazily, how), primals, tangents)
+    rule = _Rule(how, frozenset(moving))
+    outputs, measured, ahead = for_backward(how.pipeline, rule.wanted, *point)
+    results = how.total(outputs["loss"], point[2]), outputs
+    kept = _Kept(point, outputs["loss"], measured, ahead)
+    tangent = linear_map(rule.pushforward, rule.pullback, kept, moving, results, opaque=False)
+    return (*results, measured), (*tangent, zero_tangents(measured))
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """Tangents and cotangents are pairs: of the total, and of the objective's outputs."""
+
+    how: Weighted
+    wanted: Names
+
+    def pushforward(self, kept: _Kept, tangents: Arrays) -> tuple[Array, Row]:
+        _, (total, outputs) = jax.jvp(
+            partial(self._plain, kept), (self._trained(kept),), (tangents,)
+        )
+        if self.how.sums != ():
+            return total, outputs
+        gradients = self._gradients(kept, (jnp.ones_like(total), None))
+        terms = {
+            name: product(x, tangents[name].astype(x.dtype)).sum() for name, x in gradients.items()
+        }
+        # The options' gradients are summed over the class shards already.
+        options = [terms.pop(name) for name in sorted(self.wanted & kept.point[1].keys())]
+        arrays = self.how.pipeline.dispatch.shards.sum_over_classes([*terms.values()])
+        return reduce(jnp.add, options + arrays), outputs
+
+    def pullback(self, kept: _Kept, cotangents: Any) -> Arrays:
+        gradients = self._gradients(kept, cotangents)
+        return {name: gradients[name].astype(x.dtype) for name, x in self._trained(kept).items()}
+
+    def _trained(self, kept: _Kept) -> Arrays:
+        arrays, row, _ = kept.point
+        return {name: (arrays | row)[name] for name in self.wanted}
+
+    def _plain(self, kept: _Kept, moved: Arrays) -> tuple[Array, Row]:
+        arrays, row, weights = kept.point
+        # The plain form cleans a row of NaN, so its weight must carry that to its derivatives.
+        weights = spoiled(jnp.isnan(kept.losses) & (weights != 0), weights)
+        outputs = self.how.pipeline.plain_outputs(arrays, row, moved)
+        return self.how.total(outputs["loss"], weights), outputs
+
+    def _gradients(self, kept: _Kept, cotangents: Any) -> Arrays:
+        """In the loss's type. A `custom_jvp` keeps all its operands, so it gets no unread one."""
+
+        def plain(kept: _Kept, cotangents: Any) -> Arrays:
+            gradients = vjp_of_given(partial(self._plain, kept), self._trained(kept), cotangents)
+            return {name: x.astype(kept.losses.dtype) for name, x in gradients.items()}
+
+        if jax.tree.leaves(cotangents[1]):
+            anew = differentiated_as(plain, partial(self._anew, self.wanted))
+            return anew(kept._replace(ahead=None), cotangents)
+        kept = kept if self.how.sums else kept._replace(measured=None)
+        return differentiated_as(plain, self._scaled)(kept, cotangents)
+
+    def _anew(self, names: Names, kept: _Kept, cotangents: Any) -> Arrays:
+        (arrays, row, weights), (of_total, of_outputs) = kept.point, cotangents
+        given = {name: x for name, x in of_outputs.items() if x is not None}
+        if of_total is not None:
+            of_losses = vjp_of_given(
+                partial(self.how.total, weights=weights), kept.losses, of_total
+            )
+            given["loss"] = of_losses + given.get("loss", 0)
+        gradients = self.how.pipeline.gradients(names, arrays, row, kept.measured, given)
+        return {name: x.astype(kept.losses.dtype) for name, x in gradients.items()}
+
+    def _finished(self, names: Names, kept: _Kept, by: Array) -> Arrays:
+        """The gradients that were made ahead, times one number or one for each row."""
+        pipeline, (arrays, row, _) = self.how.pipeline, kept.point
+
+        def scaled(gradient: Array) -> Array:
+            factor = by.reshape(by.shape + (1,) * (gradient.ndim - by.ndim))
+            return jnp.where(factor == 0, 0, product(gradient.astype(by.dtype), factor))
+
+        finish = partial(pipeline.source.finish, wanted=names)
+        return pipeline.totalled(
+            jax.tree.map(scaled, pipeline.run(finish, arrays, row, kept.ahead)), row
+        )
+
+    def _scaled(self, kept: _Kept, cotangents: Any) -> Arrays:
+        of_total = cotangents[0]
+        if not self.how.sums:
+            return self._finished(self.wanted, kept, of_total)
+        shared = frozenset(filter(is_parameter, self.wanted))
+        (of_rows,) = jax.linear_transpose(self.how.summed, kept.losses)(of_total)
+        gradients = self._finished(self.wanted - shared, kept, of_rows)
+        if not shared:
+            return gradients
+        # A mean or a sum over a `vmap` gives every element the same cotangent.
+        low, high = of_total.min(initial=jnp.inf), of_total.max(initial=-jnp.inf)
+        return gradients | lax.cond(
+            low == high,
+            partial(self._finished, shared, kept, high),
+            partial(self._anew, shared, kept, cotangents),
+        )
