@@ -105,6 +105,16 @@ def test_the_backward_pass_keeps_one_full_size_array(name, dtype):
     assert [size for size in sizes if size > 500] == [64 * 500]
 
 
+@pytest.mark.parametrize("shape", [(512, 32_000), (16, 21, 16_384)])
+def test_the_softmaxs_fallback_takes_one_buffer(shape):
+    def with_gradient(x, cotangent):
+        value, pull = jax.vjp(partial(jaxloss.softmax, axis=1), x)
+        return value, pull(cotangent)
+
+    x = shaped(shape)
+    assert temporary_bytes(with_gradient, x, x) < 1.2 * 4 * x.size
+
+
 def test_log_softmax_keeps_its_output_and_not_its_input():
     x = jnp.arange(12.0).reshape(3, 4)
     output, pull = jax.vjp(jaxloss.log_softmax, x)

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss_kernels.cpu.math import exp_for_bfloat16, to_bfloat16, without_selects
-from jaxloss_kernels.operands import logits_of, presence, without_mask
+from jaxloss_kernels.operands import Wide, logits_of, presence, without_mask
 from jaxloss_kernels.tiles import (
     Fold,
     Math,
@@ -95,19 +95,22 @@ class CpuBackend(XlaBackend):
         # The loop below must take and give arrays as the caller holds them, or XLA transposes them.
         wide = oriented(operands, self.axis).wide
 
-        def chain(fold: Fold, write: Write) -> tuple[Summary, Array]:
-            last = jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, -1), wide)
+        def classes_last(wide: Wide) -> Wide:
+            return jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, -1), wide)
+
+        def chain(fold: Fold, write: Write, link: Callable[[Any], Any]) -> tuple[Summary, Array]:
             plain = XlaBackend(self.axis)
-            summary, result = plain.fold_and_write(
-                fold, prepare, write, operands._replace(wide=last)
-            )
+            summary = plain.fold(fold, operands._replace(wide=classes_last(wide)))
+            linked, row = link((wide, prepare(summary, operands.row, plain.math)))
+            result = plain.write(write, Operands(classes_last(linked), row, operands.label))
             return summary, jnp.moveaxis(result, -1, self.axis)
 
         quick = fold if fold.shortcut is None else Fold(fold.name, fold.shortcut.terms)
-        summary, result = chain(quick, write._replace(values=write.unguarded))
+        summary, result = chain(quick, write._replace(values=write.unguarded), lambda x: x)
         if fold.shortcut is not None:
             held = jnp.isfinite(lax.index_in_dim(result, 0, self.axis))
-            result = _unless(held, result, lambda: chain(fold, write)[1])
+            # Guards that the two passes shared would be stored, in a buffer of the logits' size.
+            result = _unless(held, result, lambda: chain(fold, write, lax.optimization_barrier)[1])
         return summary, jnp.moveaxis(result, self.axis, -1)
 
     def _masked_once(self, operands: Operands) -> Operands:
