@@ -28,6 +28,8 @@ def _work(equation):
     if equation.primitive.name != "dot_general":
         return size
     (contracted, _), _ = equation.params["dimension_numbers"]
+    if not contracted:
+        return 0  # a product with a scalar, which XLA does not run as a matmul
     return size * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
 
 

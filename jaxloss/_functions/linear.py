@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, Unpack, get_args, overload
 
+import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -184,5 +185,7 @@ def linear_log_probs(
 
 def head_source(precision: lax.PrecisionLike, strategy: Any, **transposed: bool) -> Head:
     choice("strategy", strategy, get_args(Strategy))
+    # Derivative rules are traced later, outside any `jax.default_matmul_precision` around the call.
+    precision = jax.config.jax_default_matmul_precision if precision is None else precision
     precision = tuple(precision) if isinstance(precision, list) else precision
     return Head(frozenset(name for name, flag in transposed.items() if flag), precision, strategy)

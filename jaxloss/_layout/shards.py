@@ -47,8 +47,10 @@ class Shards:
     def merge(self, fold: Fold, summary: Summary, row: Row) -> Summary:
         """Merges all class shards' summaries in one collective, which differentiates to none."""
         leaves, structure = jax.tree.flatten(summary)
-        own = jnp.stack(leaves)
-        slots = jnp.arange(self.class_shards).reshape(-1, *(1,) * own.ndim)
+        # `jnp.stack` has no derivative under a split `vmap` if one of the leaves is a constant.
+        which = jnp.arange(len(leaves)).reshape(-1, *(1,) * leaves[0].ndim)
+        own = sum(jnp.where(which == index, leaf, 0) for index, leaf in enumerate(leaves))
+        slots = jnp.arange(self.class_shards).reshape(-1, *(1,) * which.ndim)
         # A sum of one-slot buffers is a gather whose derivatives are right to every order.
         everyone = self.sum_over_classes(jnp.where(slots == lax.axis_index(self.classes), own, 0))
         parts = jax.tree.unflatten(structure, jnp.unstack(everyone, axis=1))

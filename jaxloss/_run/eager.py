@@ -117,15 +117,10 @@ class _Rule:
     def _finished(self, names: Names, kept: _Kept, by: Array) -> Arrays:
         """The gradients that were made ahead, times one number or one for each row."""
         pipeline, (arrays, row, _) = self.how.pipeline, kept.point
-
-        def scaled(gradient: Array) -> Array:
-            factor = by.reshape(by.shape + (1,) * (gradient.ndim - by.ndim))
-            return jnp.where(factor == 0, 0, product(gradient.astype(by.dtype), factor))
-
-        finish = partial(pipeline.source.finish, wanted=names)
-        return pipeline.totalled(
-            jax.tree.map(scaled, pipeline.run(finish, arrays, row, kept.ahead)), row
+        gradients = pipeline.run(
+            partial(pipeline.source.finish, wanted=names), arrays, row, kept.ahead, by
         )
+        return pipeline.totalled({name: x.astype(by.dtype) for name, x in gradients.items()}, row)
 
     def _scaled(self, kept: _Kept, cotangents: Any) -> Arrays:
         of_total = cotangents[0]

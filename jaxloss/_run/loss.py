@@ -130,8 +130,9 @@ def _row_stats(outputs: Row, measured: Measured, weights: RowWeights) -> RowStat
         return jnp.where(weights.real, x, 0)
 
     def figure(name: str) -> Array:
-        x = of_valid_rows(outputs[name])
-        return spoiled(jnp.isnan(weights.scale) | jnp.isnan(x), x)
+        invalid = jnp.isnan(weights.scale)
+        x = jnp.where(weights.real | invalid, outputs[name], 0)
+        return spoiled(invalid | jnp.isnan(x), x)
 
     return RowStats(
         loss=figure("plain_loss"),

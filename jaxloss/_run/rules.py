@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxloss._inputs.table import described
 from jaxloss._primitives.linear_map import is_zero, linear_map, zero_tangents
-from jaxloss._primitives.saved import saved
 from jaxloss._run.backends import Dispatch
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.engine import Engine
@@ -79,13 +80,20 @@ def row_outputs(
     return pipeline.objective.outputs(measured, row), measured, found
 
 
+def _saveable(x: Array) -> Array:
+    """By name, or as the result of a matmul, which it stands for. XLA drops this product with 1."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        x = lax.dot_general(x, jnp.ones((), x.dtype), (((), ()), ((), ())), lax.Precision.HIGHEST)
+    return checkpoint_name(x, "jaxloss_row_statistics")
+
+
 def for_backward(
     pipeline: Pipeline, ahead: Names, arrays: Arrays, row: Row, weights: Array | None
 ) -> tuple[Row, Measured, Arrays]:
-    """`row_outputs`, in a form that `jax.checkpoint` need not repeat."""
+    """`row_outputs`, in a form that a policy of `jax.checkpoint` can save, sparing a matmul."""
     outputs, measured, found = row_outputs(pipeline, ahead, arrays, row, weights)
     if pipeline.source.tiled:
-        outputs, measured = saved((outputs, measured))
+        outputs, measured = jax.tree.map(_saveable, (outputs, measured))
     return outputs, measured, found
 
 

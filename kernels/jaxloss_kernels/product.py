@@ -21,6 +21,12 @@ def product(first: Any, second: Any) -> Array:
     return _product_p.bind(*_alike(first, second), cotangents=(False, False))
 
 
+def scaled(gradient: Array, cotangent: Array) -> Array:
+    """Times a cotangent for its leading axes, in that one's type. A cotangent of 0 gives 0."""
+    by = cotangent.reshape(cotangent.shape + (1,) * (gradient.ndim - cotangent.ndim))
+    return jnp.where(by == 0, 0, product(gradient.astype(by.dtype), by))
+
+
 def nan_where(condition: Array, value: Array) -> Array:
     """`value`, or NaN. No NaN is made unless it is needed, since `jax.debug_nans` would see it."""
     return value + 0 * jnp.where(condition, jnp.inf, jnp.zeros_like(value))

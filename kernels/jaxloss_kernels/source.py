@@ -11,6 +11,7 @@ from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.differentiable import cleaned
 from jaxloss_kernels.engine import Engine
 from jaxloss_kernels.operands import operands_of
+from jaxloss_kernels.product import scaled
 from jaxloss_kernels.tiles import Math, Row, accumulator_type
 
 Arrays = dict[str, Array]
@@ -54,8 +55,8 @@ class Source(Protocol):
     def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
         """`measure`, and what `finish` needs."""
 
-    def finish(self, job: Job, found: Arrays, wanted: Names) -> Arrays:
-        """What `pullback` gives if the weights are the cotangents of the loss alone."""
+    def finish(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:
+        """What `pullback` gives if the loss alone has cotangents, the weights times `by`."""
 
 
 @dataclass(frozen=True)
@@ -93,5 +94,5 @@ class Logits:
         options = self.pullback(job, measured, {"loss": weights}, wanted - {"logits"})
         return measured, options | ({"logits": gradient} if "logits" in wanted else {})
 
-    def finish(self, job: Job, found: Arrays, wanted: Names) -> Arrays:
-        return {name: found[name] for name in wanted}
+    def finish(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:
+        return {name: scaled(found[name], by) for name in wanted}

@@ -135,6 +135,22 @@ def test_losses_built_on_statistics_have_their_true_gradients(use, route):
     assert_close(found["temperature"], expected[1])
 
 
+@pytest.mark.parametrize("strategy", [None, "speed"])
+@pytest.mark.parametrize("name", ["loss", "log_prob", "logsumexp", "entropy"])
+def test_an_invalid_label_spoils_a_statistics_gradient(name, strategy):
+    route = Route("xla", strategy)
+    arguments = route.arguments(normal(0, (2, 3)), [0, 0]) | {"labels": jnp.array([0, 3])}
+
+    def total(x):
+        _, stats = getattr(jaxloss, route.name)(
+            **arguments | {route.inputs[0]: x}, return_stats=True
+        )
+        return getattr(stats, name).sum()
+
+    gradient = jax.grad(total)(arguments[route.inputs[0]])
+    np.testing.assert_array_equal(np.isnan(gradient).any(-1), [False, True])
+
+
 def test_a_tiny_entropy_has_an_accurate_gradient_where_a_shortcut_holds():
     logits, labels = np.zeros((64, 1024), np.float32), np.zeros(64, np.int32)
     logits[:, 5] = 30

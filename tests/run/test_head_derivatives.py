@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import IGNORED, assert_gradients_close, check, expect, head_inputs, uniform
-from layouts import BOTH, make_mesh
+from layouts import BOTH, Place, make_mesh
 from programs import shaped, temporary_bytes, work, work_meter
 
 import jaxloss
@@ -97,7 +97,11 @@ STEPS = {
     "learned cap": (learned("softcap"), partial(trained, wrt=(0, 1, 3)), 3),
     "temperature alone": (learned("temperature"), partial(trained, wrt=3), 1),
     "logged entropy, frozen head": (policy, partial(trained, wrt=0, has_aux=True), 2),
-    "checkpoint": (checkpointed(None), trained, 4),
+    "checkpoint": (
+        checkpointed(POLICIES.save_only_these_names("jaxloss_row_statistics")),
+        trained,
+        4,
+    ),
     "checkpoint saving dots": (checkpointed(POLICIES.dots_saveable), trained, 4),
     "scored statistics": (scored, partial(trained, has_aux=True), 3),
     "metrics in a carry": (scored_in_a_carry, partial(trained, has_aux=True), 3),
@@ -139,7 +143,7 @@ def unfused(h, w, y, t):
     "name", [name for name in STEPS if STEPS[name][2] and name != "forward mode"]
 )
 def test_matmuls(name, rows):
-    hidden, head, labels = head_inputs((rows,), 2048, features=32).values()
+    hidden, head, labels = head_inputs((rows,), 2048, jnp.bfloat16, features=32).values()
     done = work("dot_general", step_of(name), hidden, head, labels, np.float32(2))
     assert round(done / (rows * head.size), 1) == STEPS[name][2]
 
@@ -166,14 +170,39 @@ def test_a_layout_adds_no_matmul(name):
         assert flops(layout=BOTH) == alone == STEPS[name][2]
 
 
-def test_the_row_statistics_have_a_name_for_policies(capsys):
-    inputs = (*head_inputs((64,), 100).values(), 1.0)
-    named = POLICIES.save_only_these_names("jaxloss_row_statistics")
-    assert "jaxloss_row_statistics" in str(jax.make_jaxpr(trained(checkpointed(named)))(*inputs))
-    chex.assert_trees_all_close(
-        *(trained(loss)(*inputs) for loss in (checkpointed(named), lambda *x: policy(*x)[0])),
-        atol=1e-4,
+@pytest.mark.parametrize("strategy", ["speed", "memory"])
+def test_learned_options_over_several_chunks_and_class_shards(strategy):
+    options = {"temperature": np.float32(0.7), "softcap": np.float32(3)}
+    inputs = head_inputs((2200,), 64, ignored=0.1) | options | {"z_loss": 0.01}
+    Place("auto").check(
+        "linear_cross_entropy", ["hidden", "head", *options], **inputs, strategy=strategy
     )
+
+
+def test_a_loop_of_gradient_steps_can_be_checkpointed():
+    hidden, head, labels = head_inputs().values()
+
+    def loss(hidden):
+        def step(state):
+            return state[0] + 1, state[1] - jax.grad(plain, 1)(hidden, state[1], labels, None)
+
+        adapted = jax.lax.while_loop(lambda state: state[0] < 2, step, (0, head))[1]
+        return plain(hidden, jax.lax.stop_gradient(adapted), labels, None)
+
+    expected = jax.grad(loss)(hidden)
+    chex.assert_trees_all_close(jax.grad(jax.checkpoint(loss))(hidden), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("transform", [trained, lambda f: jax.vmap(f, (0, None, 0))])
+def test_a_default_precision_around_the_call_reaches_every_matmul(transform):
+    @jax.jit
+    def loss(hidden, head, labels):
+        with jax.default_matmul_precision("highest"):
+            return plain(hidden, head, labels, None)
+
+    text = jax.jit(transform(loss)).lower(*head_inputs((2, 3)).values()).as_text()
+    matmuls = [line for line in text.splitlines() if "dot_general" in line]
+    assert matmuls and all("HIGHEST" in line for line in matmuls)
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -198,33 +227,33 @@ def test_ten_times_the_rows_add_only_arrays_of_rows(name, split):
     assert memory(name, many, split) - memory(name, few, split) <= 6 * ROW_BYTES * (many - few)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
-@pytest.mark.parametrize("rows", [16, 250, 790, 1024, 1600])
-def test_a_gradient_around_a_scan_holds_no_more_than_the_unfused_one(rows, dtype):
+@pytest.mark.parametrize("rows", [16, 250, 816, 817])
+def test_a_gradient_around_a_scan_holds_less_than_the_unfused_one(rows):
     def looped(loss, h, w, y, t):
         return jax.lax.map(lambda x: loss(x[0], w, x[1], t), in_parts(16, h, y)).mean()
 
-    ours, theirs = (
-        temporary_bytes(trained(partial(looped, f)), *operands(16 * rows, dtype))
-        for f in (plain, unfused)
-    )
-    # In float32 both hold as many bytes for each logit, and a tile's buffers come on top.
-    assert ours <= theirs * (1.02 if dtype == np.float32 else 1)
+    steps = (trained(partial(looped, loss)) for loss in (plain, unfused))
+    ours, theirs = (temporary_bytes(step, *operands(16 * rows)) for step in steps)
+    assert ours <= theirs
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
-@pytest.mark.parametrize(("rows", "transposed"), [(1100, False), (1097, True)])
-def test_a_batch_that_holds_its_logits_gradient(rows, transposed, dtype, each_tiling):
-    inputs = head_inputs((rows,), 2305, dtype, ignored=0.6, features=600)
-    inputs["head"] = inputs["head"].T if transposed else inputs["head"]
-    inputs["hidden"][inputs["labels"] == IGNORED] = np.nan
-    check(
-        "linear_cross_entropy",
-        **inputs,
-        weights=uniform(0, rows),
-        transpose_head=transposed,
-        reduction="sum",
-    )
+class TestHeldLogitsGradient:
+    @pytest.mark.parametrize(("rows", "transposed"), [(1100, False), (1097, True)])
+    def test_gradients(self, rows, transposed, each_tiling):
+        inputs = head_inputs((rows,), 2305, jnp.bfloat16, ignored=0.05, features=1040)
+        inputs["head"] = inputs["head"].T if transposed else inputs["head"]
+        inputs["hidden"][inputs["labels"] == IGNORED] = np.nan
+        check("linear_cross_entropy", **inputs, weights=uniform(0, rows), transpose_head=transposed)
+
+    @pytest.mark.parametrize("rows", [600, 761])
+    def test_it_takes_no_more_memory_than_the_heads_gradient(self, rows):
+        assert memory("plain", rows) <= memory("plain", 817)
+
+    def test_ignored_rows_are_skipped(self):
+        hidden, head, labels = head_inputs((1531,), 64, jnp.bfloat16, features=1536).values()
+        few = np.where(uniform(0, len(labels), 0, 1) < 0.2, labels, IGNORED)
+        measure = work_meter("dot_general", trained(plain), hidden, head, labels, 1.0)
+        assert measure(hidden, head, few, 1.0) <= 0.35 * measure(hidden, head, labels, 1.0)
 
 
 class TestVmap:
@@ -269,6 +298,21 @@ class TestVmap:
         )
         half = np.where(uniform(0, len(labels), 0, 1) < 0.5, labels, IGNORED)
         assert measure(half, 1.0) <= 0.57 * measure(labels, 1.0)
+
+    def test_statistics_on_an_explicit_mesh_that_splits_the_mapped_axis(self):
+        hidden, head, labels = head_inputs((2, 3), 8).values()
+
+        def loss(hidden, head, labels):
+            return jax.vmap(lambda h, y: regularised(h, head, y, None, label_smoothing=0.1))(
+                hidden, labels
+            ).sum()
+
+        expected = jax.grad(loss)(hidden, head, labels)
+        with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit)):
+            placed = jax.device_put(
+                (hidden, head, labels), (jax.P("data"), jax.P(None, "model"), jax.P("data"))
+            )
+            np.testing.assert_allclose(jax.jit(jax.grad(loss))(*placed), expected, atol=1e-5)
 
     def test_on_auto_axes_no_element_gets_a_head_gradient(self):
         with jax.set_mesh(make_mesh()):

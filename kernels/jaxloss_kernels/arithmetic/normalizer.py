@@ -87,12 +87,13 @@ def scaling_terms(gradient: Array, x: Array, shift: Array, row: Row, math: Math)
     terms, takes_part = {}, (gradient != 0) & (x != -jnp.inf)
     x = jnp.where(takes_part, x, 0.0)
     if "temperature" in row:
-        distance = jnp.where(takes_part, math.finite(capped_gap(x, shift, row, math)), 0.0)
+        distance = math.finite(capped_gap(x, shift, row, math))
         terms["temperature"] = -tempered(tempered(gradient * distance, row, math), row, math)
     if "softcap" in row:
         slope = _saturation(x, row, math) - x * _cap_slope(x, row, math) * (1 / row["softcap"])
         terms["softcap"] = tempered(gradient * slope, row, math)
-    return terms
+    # With a select last, XLA's CPU compiler stores each term and none of its parts.
+    return {name: jnp.where(takes_part, term, 0.0) for name, term in terms.items()}
 
 
 def exp_excess(x: Array) -> Array:

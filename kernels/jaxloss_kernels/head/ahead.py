@@ -4,6 +4,7 @@ A chunk's logits serve its value and its gradients, which makes three matmuls. W
 backward pass is those gradients in float32 or, if that is smaller, the gradient of the logits.
 """
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxloss_kernels.head.bits import from_bits, to_bits
 from jaxloss_kernels.head.chunks import Chunks
 from jaxloss_kernels.head.projection import ClassTile, scan_tiles
 from jaxloss_kernels.head.sweep import Setup, Sweep
+from jaxloss_kernels.product import scaled
 from jaxloss_kernels.source import Arrays, Names
 
 
@@ -63,7 +65,6 @@ def chunks_outside(
         own = {name: _only_rows(live, sums.pop(name)) for name in own}
         if held is not None:
             own["live"] = live.astype(jnp.int32)
-            own |= {name: row[name] for name in row.keys() & {"gain"}}
         return sums, (measured, own)
 
     totals = {name: jnp.zeros_like(arrays[name], student.dtype) for name in axes}
@@ -74,10 +75,10 @@ def chunks_outside(
     return measured, totals | own
 
 
-def from_held(setup: Setup, held: Arrays, wanted: Names) -> Arrays:
+def from_held(setup: Setup, held: Arrays, by: Array, wanted: Names) -> Arrays:
     """The gradients of the hidden states and the head, from what `chunks_outside` held instead."""
     chunks, student = setup.chunks(), setup.student
-    row = setup.job.row | {name: held[name] for name in held.keys() & {"live", "gain"}}
+    row = setup.job.row | {"live": held["live"]}
 
     def parts_of(tile: ClassTile, index: Array) -> Arrays:
         states, seen = chunks.take((setup.hidden["logits"], tile.view(row)), index)
@@ -90,11 +91,12 @@ def from_held(setup: Setup, held: Arrays, wanted: Names) -> Arrays:
         states = _only_rows(seen["live"] != 0, states)
         return student.gradients(states, tile, seen, from_bits(gradient), wanted)
 
-    gradients = tiles_outside(setup, chunks, parts_of, dict.fromkeys(wanted, student.dtype))
+    types = {name: setup.job.arrays[name].dtype for name in wanted}
+    gradients = tiles_outside(setup, chunks, parts_of, types, partial(scaled, cotangent=by))
     if "hidden" in wanted:
         gradients["hidden"] = _only_rows(row["live"] != 0, gradients["hidden"])
     return gradients
 
 
 def _corner(chunks: Chunks, index: Array, tile: ClassTile) -> list[Array]:
-    return [jnp.int32(index * chunks.size), jnp.int32(tile.start)]
+    return [jnp.int32(chunks.start(index)), jnp.int32(tile.start)]

@@ -3,7 +3,7 @@
 The logits are made again, and each tile of the head gradient is finished before the next begins.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import reduce
 
 import jax
@@ -35,7 +35,8 @@ def tiles_outside(
     setup: Setup,
     chunks: Chunks,
     parts_of: Callable[[ClassTile, Array], Arrays],
-    types: dict[str, DTypeLike],
+    types: Mapping[str, DTypeLike],
+    finished: Callable[[Array], Array] = lambda x: x,
 ) -> Arrays:
     """Sums the parts that each tile and chunk index has in the gradients that `types` names."""
     arrays, student, axes = setup.job.arrays, setup.student, setup.class_axes(types)
@@ -54,7 +55,7 @@ def tiles_outside(
         }
         sums, _ = chunks.scan(chunk_step, results | fresh)
         for name, axis in axes.items():
-            piece = to_bits(sums[name].astype(types[name]))
+            piece = to_bits(finished(sums[name]).astype(types[name]))
             sums[name] = lax.dynamic_update_slice_in_dim(results[name], piece, tile.start, axis)
         return sums, None
 
@@ -63,7 +64,7 @@ def tiles_outside(
     results, _ = scan_tiles(tile_step, results | own, student.classes, setup.plan.classes)
     for name in own:
         by_chunk = results[name].reshape(chunks.count, chunks.size, *own[name].shape[1:])
-        results[name] = chunks.restore(by_chunk).astype(types[name])
+        results[name] = finished(chunks.restore(by_chunk)).astype(types[name])
     return jax.tree.map(from_bits, results)
 
 

@@ -16,6 +16,7 @@ Carry = TypeVar("Carry")
 class Chunks:
     """Works on pytrees whose leaves are scalars or have one entry per row.
 
+    Equal chunks need one loop body, so the last slides back, and its first slots are left empty.
     Rows may have several axes if they are one chunk.
     """
 
@@ -25,17 +26,26 @@ class Chunks:
         if self.count > 1:
             self.slot = jnp.cumsum(counted, dtype=jnp.int32) - 1
             self.used = self.slot[-1] + 1
-            order = jnp.pad(_counted_first(counted, self.slot), (0, -counted.size % size))
-            self.order = order.reshape(self.count, size)
+            self.order = _counted_first(counted, self.slot)
+
+    def start(self, index: Array | int) -> Array | int:
+        """The place of a chunk's first slot, among the rows in their new order."""
+        return 0 if self.count == 1 else jnp.minimum(index * self.size, len(self.order) - self.size)
 
     @jax.named_scope("take_chunk")
     def take(self, tree: Any, index: Array | int) -> Any:
-        """One chunk of each leaf. Slots past the last counted row are zero."""
+        """One chunk of each leaf. Empty slots are zero."""
         if self.count == 1:
             return jax.tree.map(lambda x: _keep(self.counted, x) if x.ndim else x, tree)
-        filled = index * self.size + jnp.arange(self.size) < self.used
-        tree, rows = lax.optimization_barrier((tree, self.order[index]))
-        return jax.tree.map(lambda x: _keep(filled, _gather(x, rows)) if x.ndim else x, tree)
+        place = self.start(index) + jnp.arange(self.size, dtype=jnp.int32)
+        filled = (place >= index * self.size) & (place < self.used)
+        rows = lax.dynamic_slice_in_dim(self.order, self.start(index), self.size)
+
+        def taken(x: Array) -> Array:
+            # A barrier each, since on JAX 0.10 its operands come out varying over the same axes.
+            return _keep(filled, _gather(*lax.optimization_barrier((x, rows))))
+
+        return jax.tree.map(lambda x: taken(x) if x.ndim else x, tree)
 
     @jax.named_scope("restore_rows")
     def restore(self, stacked: Any) -> Any:
@@ -43,15 +53,25 @@ class Chunks:
 
         def rows_of(x: Array) -> Array:
             x = x.reshape(self.count * self.size, *x.shape[2:])
-            ordered = x if self.count == 1 else _gather(x, jnp.maximum(self.slot, 0))
-            return _keep(self.counted, ordered)
+            if self.count > 1:
+                in_last = self.slot >= len(x) - self.size
+                x = _gather(
+                    x,
+                    jnp.where(
+                        in_last, self.slot + len(x) - len(self.slot), jnp.maximum(self.slot, 0)
+                    ),
+                )
+            return _keep(self.counted, x)
 
         return jax.tree.map(rows_of, stacked)
 
     def scan(
         self, step: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry
     ) -> tuple[Carry, Any]:
-        """`lax.scan` over the chunk indices, giving zeros for the chunks that it skips."""
+        """`lax.scan` over the chunk indices, with zeros for the chunks that it skips.
+
+        The last goes first, so that whatever its empty slots write is overwritten.
+        """
         if self.count == 1:
             carry, out = step(carry, 0)
             return carry, jax.tree.map(lambda x: x[None], out)
@@ -66,7 +86,7 @@ class Chunks:
 
             return lax.cond(index * self.size < self.used, step, skip, carry, index)
 
-        return lax.scan(step_or_skip, carry, jnp.arange(self.count, dtype=jnp.int32))
+        return lax.scan(step_or_skip, carry, jnp.arange(self.count, dtype=jnp.int32), reverse=True)
 
 
 # `checkify` fails on a mapped scatter.

@@ -57,16 +57,10 @@ def plain_chunk(rows: int, classes: int) -> int:
     return even_parts(rows, max(PLAIN_ROWS, PLAIN_LOGITS // classes), 16)
 
 
-def logits_are_smaller(
-    rows: int, features: int, classes: int, operands: DTypeLike, sums: DTypeLike
-) -> bool:
-    """Whether the gradient of all the logits takes no more room than those of both its factors."""
-    factors = (rows + classes) * features * jnp.dtype(sums).itemsize
-    # With few classes the hidden states are the larger factor, and chunks should stay in the cache.
-    return 0 < rows <= 4 * features and rows * classes * jnp.dtype(operands).itemsize <= factors
+def holds_logits(rows: int, features: int, operands: DTypeLike) -> bool:
+    """Whether to hold the logits' gradient, as the head's would outgrow the unfused logits.
 
-
-def without_empty_slots(plan: TilePlan, rows: int) -> TilePlan:
-    """The plan with as many chunks, or the most fewer, that are all full."""
-    count = next(count for count in range(-(-rows // plan.rows), 0, -1) if rows % count == 0)
-    return plan._replace(rows=rows // count)
+    A float32 head's gradient is summed where it ends up, so holding more would only add to it.
+    Float16 would need each row's gain held too.
+    """
+    return operands == jnp.bfloat16 and 0 < rows <= features + features // 16

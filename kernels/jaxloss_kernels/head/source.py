@@ -12,13 +12,13 @@ from jaxloss_kernels.head import ahead, backward, forward
 from jaxloss_kernels.head.alignment import aligned, cropped, pad_classes
 from jaxloss_kernels.head.plan import (
     SMALLEST_CHUNK,
-    logits_are_smaller,
+    holds_logits,
     plain_chunk,
     plan_tiles,
-    without_empty_slots,
 )
 from jaxloss_kernels.head.projection import Projection
 from jaxloss_kernels.head.sweep import Setup
+from jaxloss_kernels.product import scaled
 from jaxloss_kernels.source import Arrays, Job, Names
 from jaxloss_kernels.tiles import Row, accumulator_type
 
@@ -94,34 +94,23 @@ class Head:
         return cropped(backward.pullback(setup, measured, cotangents, wanted), job)
 
     def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
-        setup, held = self._set_up(self._aligned(job), frozen="head" not in wanted), None
-        if shape := self._held_shape(job, setup, wanted):
-            setup = _evenly(setup)
-            held = jnp.zeros_like(job.arrays["hidden"], setup.operand_type, shape)
+        setup = self._set_up(self._aligned(job), frozen="head" not in wanted)
+        hidden, held, (_, logits) = job.arrays["hidden"], None, self.prepared(job.arrays)
+        may_hold = "head" in wanted and not _one_chunk(job)
+        if may_hold and holds_logits(len(hidden), hidden.shape[1], setup.operand_type):
+            # It passes between platforms' branches, so its shape must be the same in all.
+            held = jnp.zeros_like(hidden, shape=(len(hidden), aligned(logits.shape[-1])))
         measured, gradients = ahead.chunks_outside(setup, weights, wanted, held)
         return measured, cropped(gradients, job)
 
-    def _held_shape(self, job: Job, setup: Setup, wanted: Names) -> tuple[int, int] | None:
-        """Of the logits' gradient, if that is to be held. It is the same on every platform."""
-        if "head" not in wanted or _one_chunk(job):
-            return None
-        _, logits = self.prepared(job.arrays)
-        (rows, classes), features = logits.shape, job.arrays["hidden"].shape[1]
-        smaller = logits_are_smaller(rows, features, classes, setup.operand_type, logits.dtype)
-        return (rows, aligned(classes)) if smaller else None
-
-    def finish(self, job: Job, found: Arrays, wanted: Names) -> Arrays:
-        gradients = {name: found[name] for name in wanted if name in found}
+    def finish(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:
+        gradients = {name: scaled(found[name], by) for name in wanted if name in found}
         if missing := wanted - found.keys():
-            setup = _evenly(self._set_up(self._aligned(job)))
-            gradients |= cropped(ahead.from_held(setup, found, missing), job)
+            setup = self._set_up(self._aligned(job))
+            gradients |= cropped(ahead.from_held(setup, found, by, missing), job)
         return gradients
 
 
 def _one_chunk(job: Job) -> bool:
     """Chunks would gather rows that the compiler has split, and cannot cut a symbolic number."""
     return job.engine.automatic or jax.export.is_symbolic_dim(job.row["counted"].size)
-
-
-def _evenly(setup: Setup) -> Setup:
-    return setup._replace(plan=without_empty_slots(setup.plan, len(setup.hidden["logits"])))
