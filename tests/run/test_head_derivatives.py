@@ -68,8 +68,9 @@ def in_parts(count, *arrays):
     return tuple(x.reshape(count, -1, *x.shape[1:]) for x in arrays)
 
 
-def mapped(h, w, y, t, **options):
-    return jax.vmap(lambda h, y: plain(h, w, y, t, **options))(*in_parts(16, h, y)).mean()
+def mapped(h, w, y, t, power=1, **options):
+    losses = jax.vmap(lambda h, y: plain(h, w, y, t, **options))(*in_parts(16, h, y))
+    return (losses**power).mean()
 
 
 def hessian_product(loss):
@@ -103,6 +104,12 @@ STEPS = {
         4,
     ),
     "checkpoint saving dots": (checkpointed(POLICIES.dots_saveable), trained, 4),
+    "checkpoint saving unbatched dots": (
+        checkpointed(POLICIES.dots_with_no_batch_dims_saveable),
+        trained,
+        4,
+    ),
+    "vmap with unequal cotangents": (partial(mapped, power=2), trained, 5),
     "scored statistics": (scored, partial(trained, has_aux=True), 3),
     "metrics in a carry": (scored_in_a_carry, partial(trained, has_aux=True), 3),
     "trained statistics": (regularised, trained, 4),
