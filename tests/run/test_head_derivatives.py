@@ -109,7 +109,6 @@ STEPS = {
         trained,
         4,
     ),
-    "vmap with unequal cotangents": (partial(mapped, power=2), trained, 5),
     "scored statistics": (scored, partial(trained, has_aux=True), 3),
     "metrics in a carry": (scored_in_a_carry, partial(trained, has_aux=True), 3),
     "trained statistics": (regularised, trained, 4),
@@ -305,6 +304,11 @@ class TestVmap:
         )
         half = np.where(uniform(0, len(labels), 0, 1) < 0.5, labels, IGNORED)
         assert measure(half, 1.0) <= 0.57 * measure(labels, 1.0)
+
+    def test_unequal_cotangents_make_only_the_heads_gradient_again(self):
+        hidden, head, labels = head_inputs((256,), 2048).values()
+        done = work("dot_general", trained(partial(mapped, power=2)), hidden, head, labels, 1.0)
+        assert done == 5 * len(labels) * head.size
 
     def test_statistics_on_an_explicit_mesh_that_splits_the_mapped_axis(self):
         hidden, head, labels = head_inputs((2, 3), 8).values()

@@ -54,13 +54,8 @@ class Chunks:
         def rows_of(x: Array) -> Array:
             x = x.reshape(self.count * self.size, *x.shape[2:])
             if self.count > 1:
-                in_last = self.slot >= len(x) - self.size
-                x = _gather(
-                    x,
-                    jnp.where(
-                        in_last, self.slot + len(x) - len(self.slot), jnp.maximum(self.slot, 0)
-                    ),
-                )
+                slid = jnp.where(self.slot >= len(x) - self.size, len(x) - len(self.slot), 0)
+                x = _gather(x, jnp.maximum(self.slot + slid, 0))
             return _keep(self.counted, x)
 
         return jax.tree.map(rows_of, stacked)
