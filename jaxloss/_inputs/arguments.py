@@ -1,6 +1,5 @@
 """Collecting a loss's inputs, each checked against the rows and classes that its scores have."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
 
@@ -10,7 +9,7 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from jaxloss._inputs import checks as check
-from jaxloss._inputs.axes import row_shape
+from jaxloss._inputs.axes import class_width, row_shape
 from jaxloss._inputs.checks import Checked, on_host
 from jaxloss._inputs.table import Inputs, Per, described
 from jaxloss._layout import MeshLayout, total_classes
@@ -75,7 +74,7 @@ class Arguments:
 
     @property
     def width(self) -> int:
-        return math.prod(self.shape[axis] for axis in self.axes)
+        return class_width(self.shape, self.axes)
 
     @property
     def classes(self) -> int:

@@ -16,7 +16,7 @@ def row_shape(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
-def _class_width(shape: tuple[int, ...], axes: tuple[int, ...]) -> int:
+def class_width(shape: tuple[int, ...], axes: tuple[int, ...]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
@@ -30,12 +30,12 @@ def classes_last(inputs: Inputs, axes: tuple[int, ...]) -> Inputs:
     wide = {name: x for name, x in inputs.items() if described(name).per is Per.LOGIT}
 
     def move(x: Array) -> Array:
-        if _class_width(x.shape, axes) != 1:
+        if class_width(x.shape, axes) != 1:
             shape = jnp.broadcast_shapes(*(each.shape for each in wide.values()))
             x = jnp.broadcast_to(x, [shape[i] if i in axes else n for i, n in enumerate(x.shape)])
         moved = jnp.moveaxis(x, axes, tuple(range(-len(axes), 0)))
         merged = sum((axis_names(_spec(x)[axis]) for axis in axes), ())
-        return _with_classes(moved, len(axes), [_class_width(x.shape, axes)], [merged or None])
+        return _with_classes(moved, len(axes), [class_width(x.shape, axes)], [merged or None])
 
     return inputs | jax.tree.map(move, wide)
 

@@ -5,28 +5,20 @@ not at all. A row's maximum then no longer equals its largest logit, nor its mas
 targets.
 """
 
-from collections.abc import Callable
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._inputs.checks import is_floating
 from jaxloss._inputs.table import Inputs, Per, described
+from jaxloss_kernels.differentiable import with_slope_one
 
 
-def _with_slope_one(identity: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    function = jax.custom_jvp(identity)
-    function.defjvp(lambda primals, tangents: (function(*primals), tangents[0]))
-    return function
-
-
-@_with_slope_one
+@with_slope_one
 def _stored(x: Array) -> Array:
     return lax.optimization_barrier(x)
 
 
-@_with_slope_one
+@with_slope_one
 def _to_own_precision(x: Array) -> Array:
     # With float16's own exponent, this would flush its subnormal numbers.
     return lax.reduce_precision(x, jnp.finfo(jnp.float32).nexp, jnp.finfo(x.dtype).nmant)

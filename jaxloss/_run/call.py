@@ -44,7 +44,7 @@ class Call(ABC):
     def dispatch(
         self, kind: str, logits: jax.ShapeDtypeStruct, shards: Shards, tiled: bool = False
     ) -> Dispatch:
-        axis = -1 if tiled else original_axis(logits.ndim - 1, self.axes)
+        axis = original_axis(logits.ndim - 1, self.axes)
         return Dispatch(self.implementation, kind, logits, shards, axis, tiled)
 
     @partial(jax.jit, static_argnums=0)

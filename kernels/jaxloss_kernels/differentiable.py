@@ -5,6 +5,7 @@ select, which passes on neither tangent nor cotangent, or goes through `product`
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -28,18 +29,18 @@ def _exponent(x: Array) -> Array:
     return jnp.where(_underflows(x), _VANISHED, x)
 
 
-@jax.custom_jvp
-def _finite(x: Array) -> Array:
-    """Keeps the slope of 1, which a maximum would halve at the lowest finite number."""
-    return Math().finite(x)
+def with_slope_one(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """`function`, differentiated as the identity is."""
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), tangents[0]))
+    return wrapped
 
-
-_finite.defjvp(lambda primals, tangents: (_finite(*primals), tangents[0]))
 
 DIFFERENTIABLE = Math(
     exp=lambda x: jnp.where(_underflows(x), 0, jnp.exp(_exponent(x))),
     tanh=lambda x: jnp.tanh(jnp.where(abs(x) > _SATURATED, lax.stop_gradient(x), x)),
-    finite=_finite,
+    # A maximum would halve the slope at the lowest finite number.
+    finite=with_slope_one(Math().finite),
     exponent=_exponent,
     times=product,
     product=product,

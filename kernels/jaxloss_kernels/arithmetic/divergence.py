@@ -107,11 +107,11 @@ class Divergence:
     ) -> Measured:
         figures = {}
         for name in ("logits", "teacher"):
-            summary = fold_classes(normalizer_fold(None), _scaling(row, name), only=name)
-            figures[f"{name}_shift"] = shift_of(summary, Math())
-            figures[f"{name}_log_total"] = jnp.log(settle(summary.sums["rest"], summary, 1.0))
-            # A teacher with no class teaches nothing, like an all-zero target.
-            taught = jnp.minimum(summary.sums["rest"], 1.0)
+            side = fold_classes(normalizer_fold(None), _scaling(row, name), only=name)
+            figures[f"{name}_shift"] = shift_of(side, Math())
+            figures[f"{name}_log_total"] = jnp.log(settle(side.sums["rest"], side, 1.0))
+        # The teacher came last. With no class it teaches nothing, like an all-zero target.
+        taught = jnp.minimum(side.sums["rest"], 1.0)
         divergences = fold_classes(Fold("divergence", self._terms), row | figures)
         return Measured(divergences, figures | {"taught": taught})
 

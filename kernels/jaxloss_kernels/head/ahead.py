@@ -1,7 +1,7 @@
 """The head's gradients in the forward pass, with the chunks of rows as the outer loop.
 
 A chunk's logits serve its value and its gradients, which makes three matmuls. What is held for the
-backward pass is those gradients in float32 or, if that is smaller, the gradient of the logits.
+backward pass is those gradients in float32 or, for a small bfloat16 batch, that of the logits.
 """
 
 from functools import partial

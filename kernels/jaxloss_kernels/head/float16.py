@@ -7,6 +7,8 @@ the subnormal numbers. Gains are powers of two, and so round nothing.
 import jax.numpy as jnp
 from jax import Array
 
+from jaxloss_kernels.tiles import Row
+
 PEAK_EXPONENT = 15  # float16 ends just short of 2**16
 LARGEST_GAIN_EXPONENT = 60  # of a row with next to no gradient; float32 must hold its products
 
@@ -15,6 +17,11 @@ def float16_gain(bound: Array) -> Array:
     """The largest power of two that keeps values up to `bound` in range."""
     room = jnp.minimum(PEAK_EXPONENT - jnp.frexp(bound)[1], LARGEST_GAIN_EXPONENT)
     return jnp.ldexp(jnp.ones_like(bound), jnp.where(bound == 0, LARGEST_GAIN_EXPONENT, room))
+
+
+def gain_of(row: Row) -> Array:
+    """A chunk's empty slots hold zeros, in their gain too, which must not be divided by."""
+    return jnp.where(row["gain"] == 0, 1, row["gain"])
 
 
 def against_gains(hidden: Array, gain: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxloss_kernels.head.bits import slice_along
-from jaxloss_kernels.head.float16 import against_gains
+from jaxloss_kernels.head.float16 import against_gains, gain_of
 from jaxloss_kernels.operands import from_column
 from jaxloss_kernels.tiles import Row, accumulator_type
 
@@ -121,8 +121,7 @@ class Projection:
     ) -> dict[str, Array]:
         """What the `gradient` of a tile's logits adds to the `wanted` gradients."""
         parts, rows = {}, tuple(range(hidden.ndim - 1))
-        # A chunk's empty slots hold zeros, in their gain too.
-        gain = jnp.where(row["gain"] == 0, 1, row["gain"])[..., None] if "gain" in row else None
+        gain = gain_of(row)[..., None] if "gain" in row else None
 
         def unscaled(x: Array, by: Array | None) -> Array:
             return x if by is None else x / by.astype(x.dtype)

@@ -55,7 +55,7 @@ class Head:
 
     def _set_up(self, job: Job, frozen: bool = False) -> Setup:
         arrays, on_cpu = job.arrays, job.engine.backend.on_cpu
-        dtype = accumulator_type(*(array.dtype for array in arrays.values()))
+        dtype = self.prepared(arrays)[1].dtype
         prefixes = {name: prefix for name, prefix in PREFIXES.items() if f"{prefix}head" in arrays}
         projections = {
             name: Projection(

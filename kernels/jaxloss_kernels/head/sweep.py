@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head.chunks import Chunks
-from jaxloss_kernels.head.float16 import float16_gain
+from jaxloss_kernels.head.float16 import float16_gain, gain_of
 from jaxloss_kernels.head.plan import TilePlan
 from jaxloss_kernels.head.projection import ClassTile, Projection, scan_tiles
 from jaxloss_kernels.operands import Wide, operands_of
@@ -87,9 +87,7 @@ class Sweep:
             gradient = engine.gradient(objective, wide, row, self.setup.operand_type)
         options = engine.option_gradients(objective, wide, row, wanted)
         if "gain" in row:
-            options = {
-                name: x / jnp.where(row["gain"] == 0, 1, row["gain"]) for name, x in options.items()
-            }
+            options = {name: x / gain_of(row) for name, x in options.items()}
         return (
             {"logits": gradient}
             | options
