@@ -1,7 +1,9 @@
 """What a device must know and exchange when it holds only some rows or classes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import jax
@@ -32,6 +34,11 @@ class Shards:
     def sum_over_classes(self, x: Any) -> Any:
         return lax.psum(vary(x, self.classes), self.classes) if self.classes else x
 
+    def row_sums(self, *terms: Array) -> Sequence[Array]:
+        """Each term's sum over all of a row's classes, in one collective."""
+        sums = [x.sum(-1) for x in terms]
+        return _unstacked(self.sum_over_classes(_stacked(sums)), 0) if self.classes else sums
+
     def sum_over_batch(self, x: Any) -> Any:
         return lax.psum(vary(x, self.batch), self.batch) if self.batch else x
 
@@ -47,11 +54,20 @@ class Shards:
     def merge(self, fold: Fold, summary: Summary, row: Row) -> Summary:
         """Merges all class shards' summaries in one collective, which differentiates to none."""
         leaves, structure = jax.tree.flatten(summary)
-        # `jnp.stack` has no derivative under a split `vmap` if one of the leaves is a constant.
-        which = jnp.arange(len(leaves)).reshape(-1, *(1,) * leaves[0].ndim)
-        own = sum(jnp.where(which == index, leaf, 0) for index, leaf in enumerate(leaves))
-        slots = jnp.arange(self.class_shards).reshape(-1, *(1,) * which.ndim)
+        own = _stacked(leaves)
+        slots = jnp.arange(self.class_shards).reshape(-1, *(1,) * own.ndim)
         # A sum of one-slot buffers is a gather whose derivatives are right to every order.
         everyone = self.sum_over_classes(jnp.where(slots == lax.axis_index(self.classes), own, 0))
-        parts = jax.tree.unflatten(structure, jnp.unstack(everyone, axis=1))
+        parts = jax.tree.unflatten(structure, _unstacked(everyone, 1))
         return merge_stacked(fold, parts, row, DIFFERENTIABLE)
+
+
+def _stacked(parts: Sequence[Array]) -> Array:
+    """`jnp.stack` has no derivative under a split `vmap` if one of the parts is a constant."""
+    which = jnp.arange(len(parts)).reshape(-1, *(1,) * parts[0].ndim)
+    return reduce(jnp.add, (jnp.where(which == index, x, 0) for index, x in enumerate(parts)))
+
+
+def _unstacked(x: Array, axis: int) -> list[Array]:
+    """`jnp.unstack` transposes to such a stack, if one of the parts is not read."""
+    return [lax.index_in_dim(x, index, axis, keepdims=False) for index in range(x.shape[axis])]

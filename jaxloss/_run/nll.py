@@ -38,9 +38,7 @@ class NllCall(Call):
             targets = jnp.where(weights.dropped[..., None] & ~jnp.isfinite(targets), 0, targets)
             scores = jnp.where((targets == 0) & (log_probs == -jnp.inf), 0, log_probs.astype(dtype))
             terms = product(targets, scores), targets, jnp.minimum(targets, 0)
-            likelihood, mass, negative = shards.sum_over_classes(
-                jnp.stack([x.sum(-1) for x in terms])
-            )
+            likelihood, mass, negative = shards.row_sums(*terms)
             weights = weights.with_targets((mass, negative))
         return weighing.of_losses(nan_where(likelihood == jnp.inf, 0 - likelihood), weights)
 

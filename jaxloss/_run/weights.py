@@ -136,6 +136,5 @@ def _target_class_weights(
     """Their average under each row's target, and the part of it that negative ones make up."""
     targets = jnp.where(jnp.isfinite(targets), targets, 0).astype(class_weights.dtype)
     terms = _times(targets, lax.broadcast_to_rank(class_weights, targets.ndim))
-    sums = jnp.stack([x.sum(-1) for x in (terms, jnp.minimum(terms, 0), jnp.abs(targets))])
-    weighted, negative, mass = shards.sum_over_classes(sums)
+    weighted, negative, mass = shards.row_sums(terms, jnp.minimum(terms, 0), jnp.abs(targets))
     return jnp.where(mass == 0, 1.0, divided(weighted, mass)), negative
