@@ -56,17 +56,17 @@ def _padded_bytes(kind):
     return math.ceil(rows / (8 * per_word)) * math.ceil(columns / 128) * 4096
 
 
-def _operations(operation):
+def nested_operations(operation):
     for region in operation.regions:
         for block in region:
             for inner in block:
                 yield inner
-                yield from _operations(inner)
+                yield from nested_operations(inner)
 
 
 def _value_bytes(function):
     live, total, most = set(), 0, 0
-    for operation in reversed(list(_operations(function))):
+    for operation in reversed(list(nested_operations(function))):
         read = {value for value in operation.operands if isinstance(value.type, ir.VectorType)}
         total += sum(_padded_bytes(value.type) for value in read - live)
         most = max(most, total)
@@ -103,7 +103,7 @@ def lowered_kernels(function, *arguments, **jit_options):
     lowered = jax.jit(function, **jit_options).trace(*arguments).lower(lowering_platforms=("tpu",))
     return [
         _kernel(operation)
-        for operation in _operations(lowered.compiler_ir().operation)
+        for operation in nested_operations(lowered.compiler_ir().operation)
         if "call_target_name" in operation.attributes
         and operation.attributes["call_target_name"].value == "tpu_custom_call"
     ]

@@ -184,7 +184,11 @@ class HardwareThreads:
 
     def shuffle(self, scalar: Array, distance: int) -> Array:
         code = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-        return per_thread(lambda x: ptx(code, x, [x[0].type]), [], [scalar], scalar.dtype)
+
+        def emit(x: list[Register]) -> list[Register]:
+            return ptx(code, x, [x[0].type], convergent=True)
+
+        return per_thread(emit, [], [scalar], scalar.dtype)
 
     def exchange(self, scalars: list[Array], board: Ref) -> list[list[Array]]:
         plan, warps = self.plan, self.plan.warps_per_row
@@ -194,7 +198,8 @@ class HardwareThreads:
             post = "@$0 st.shared.b32 [$1], $2;"
             barrier = "bar.sync 0;"
         else:
-            # Lane `i` of each warp posts to the board of the cluster's block `i`.
+            # Lane `i` of each warp posts to the board of the cluster's block `i`. That block must
+            # have started, which the cluster barrier that opens a Mosaic kernel ensures.
             post = (
                 "{ .reg .b32 there; @$0 mapa.shared::cluster.u32 there, $1, $3;"
                 " @$0 st.shared::cluster.b32 [there], $2; }"
@@ -205,7 +210,7 @@ class HardwareThreads:
             for index, value in enumerate(values):
                 (address,) = _addresses(board, base, [mgpu.c(index, base.type)], warp)
                 ptx(post, [*posts, address, value, *lane])
-            ptx(barrier, [])
+            ptx(barrier, [], convergent=True)
 
         per_thread(emit, [board], [warp, lane, lane < plan.blocks, scalars], writes=True)
         source = (warp & -warps) + (lane & (warps - 1))

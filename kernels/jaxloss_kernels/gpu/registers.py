@@ -28,9 +28,17 @@ def integer(bits: int) -> ir.IntegerType:
 
 
 def ptx(
-    code: str, inputs: Sequence[Register], outputs: Sequence[ir.Type] = (), pure: bool = False
+    code: str,
+    inputs: Sequence[Register],
+    outputs: Sequence[ir.Type] = (),
+    pure: bool = False,
+    convergent: bool = False,
 ) -> list[Register]:
-    """Emit `code`, in which `$0`, `$1`... are the outputs and then the inputs."""
+    """Emit `code`, in which `$0`, `$1`... are the outputs and then the inputs.
+
+    Code in which threads meet must be `convergent`. Side effects alone do not stop LLVM from
+    copying it into branches that the threads take apart.
+    """
     constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in outputs]
     constraints += [_CONSTRAINTS[str(value.type)] for value in inputs]
     result_type: ir.Type
@@ -39,7 +47,12 @@ def ptx(
     else:
         result_type = outputs[0] if outputs else ir.Type.parse("!llvm.void")
     result = llvm.inline_asm(
-        result_type, list(inputs), code, ",".join(constraints), has_side_effects=not pure
+        result_type,
+        list(inputs),
+        code,
+        ",".join(constraints),
+        has_side_effects=not pure,
+        convergent=convergent,
     )
     if len(outputs) > 1:
         return [llvm.extractvalue(kind, result, [i]) for i, kind in enumerate(outputs)]
