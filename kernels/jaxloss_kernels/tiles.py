@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxloss_kernels import elementary
+
 Row = dict[str, Array]
 """What is known of each row, by name. An entry has the rows' shape or is a scalar."""
 
@@ -40,7 +42,7 @@ class Math(NamedTuple):
 
     exp: Callable[[Array], Array] = jnp.exp
     tanh: Callable[[Array], Array] = jnp.tanh
-    log1p: Callable[[Array], Array] = jnp.log1p
+    log1p: Callable[[Array], Array] = elementary.log1p
     stop_gradient: Callable[[Array], Array] = lax.stop_gradient
     # A number that is combined with a whole tile in a fold.
     constant: Callable[[Any], Any] = lambda value: value

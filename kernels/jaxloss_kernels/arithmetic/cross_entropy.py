@@ -39,6 +39,7 @@ from jaxloss_kernels.arithmetic.normalizer import (
 )
 from jaxloss_kernels.arithmetic.objective import FoldClasses, Measured
 from jaxloss_kernels.differentiable import DIFFERENTIABLE
+from jaxloss_kernels.elementary import expm1
 from jaxloss_kernels.tiles import Fold, Math, Row, Shortcut, Summary, Sums, Tile
 
 # Keeps `depth` finite when classes are masked with the lowest finite number.
@@ -180,7 +181,7 @@ class CrossEntropy:
             "plain_loss": totals.loss,
             "log_prob": log_prob,
             "logsumexp": settle(self._logsumexp(summary, totals, row, math), summary, -jnp.inf),
-            "entropy": jnp.log1p(figures["beyond"]) - figures["mean_gap"],
+            "entropy": math.log1p(figures["beyond"]) - figures["mean_gap"],
         }
 
     def outputs(self, measured: Measured, row: Row) -> Row:
@@ -236,7 +237,7 @@ class CrossEntropy:
         if self.dense:
             found |= {"of_target": of_target, "mass": sums["mass"]}
         if self.dense and "log_prob" in cotangents:
-            label_miss = -jnp.expm1(self._statistics(measured, totals, row, math)["log_prob"])
+            label_miss = -expm1(self._statistics(measured, totals, row, math)["log_prob"])
             found["label"] = figures["label"] - row["first_column"]
             found["at_label"] = cotangents["log_prob"] * label_miss
             found["off_label"] = -cotangents["log_prob"] / total

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxloss_kernels import elementary
 from jaxloss_kernels.arithmetic.normalizer import (
     SERIES_RADIUS,
     exp_excess,
@@ -109,7 +110,7 @@ class Divergence:
         for name in ("logits", "teacher"):
             side = fold_classes(normalizer_fold(None), _scaling(row, name), only=name)
             figures[f"{name}_shift"] = shift_of(side, Math())
-            figures[f"{name}_log_total"] = jnp.log(settle(side.sums["rest"], side, 1.0))
+            figures[f"{name}_log_total"] = elementary.log(settle(side.sums["rest"], side, 1.0))
         # The teacher came last. With no class it teaches nothing, like an all-zero target.
         taught = jnp.minimum(side.sums["rest"], 1.0)
         divergences = fold_classes(Fold("divergence", self._terms), row | figures)

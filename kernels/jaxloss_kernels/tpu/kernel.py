@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jaxloss_kernels.elementary import polynomial_log1p
 from jaxloss_kernels.pallas.row_pass import RowPass
 from jaxloss_kernels.tiles import Fold, Math, Operands, Row, Summary, Tile, Write, lowest, merge
 from jaxloss_kernels.tpu.columns import pack, unpack
@@ -16,6 +17,8 @@ from jaxloss_kernels.tpu.plan import BlockPlan
 
 Carry = TypeVar("Carry")
 Ref = Any
+
+_MATH = Math(log1p=polynomial_log1p)
 
 
 class Strip(NamedTuple):
@@ -47,7 +50,7 @@ class BlockKernel:
             if row_pass.fold is not None:
                 summary = self._fold(row_pass.fold, strip, outputs["summary"])
                 if row_pass.prepare is not None:
-                    strip = strip._replace(row=row_pass.prepare(summary, strip.row, Math()))
+                    strip = strip._replace(row=row_pass.prepare(summary, strip.row, _MATH))
             if row_pass.write is not None:
                 self._write(row_pass.write, strip, outputs["result"])
 
@@ -80,7 +83,7 @@ class BlockKernel:
         wide = {name: self._load(name, strip, columns) for name in strip.wide}
         column = lax.broadcasted_iota(jnp.int32, self.plan.tile, 1) + (strip.first_column + start)
         is_label = False if strip.label is None else column == strip.label
-        return Tile(wide, strip.row, column, is_label, Math())
+        return Tile(wide, strip.row, column, is_label, _MATH)
 
     def _without_padding(self, tile: Tile, values: Array, identity: float) -> Array:
         classes = self.operand_types.wide["logits"].shape[1]
@@ -118,7 +121,7 @@ class BlockKernel:
     def _fold(self, fold: Fold, strip: Strip, stored: Ref) -> Summary:
         def absorb(columns: Any, start: Array | int, earlier: Summary | None) -> Summary:
             summary = self._summarise(fold, self._tile(strip, columns, start))
-            return summary if earlier is None else merge(fold, earlier, summary, strip.row, Math())
+            return summary if earlier is None else merge(fold, earlier, summary, strip.row, _MATH)
 
         is_one_tile = self.plan.tile[1] == self.operand_types.wide["logits"].shape[1]
         summary: Any = self._along(1, absorb, None if is_one_tile else self._earlier(strip, stored))
