@@ -11,13 +11,14 @@ import numpy as np
 
 import jaxloss
 from jaxloss.selfcheck import reference
-from jaxloss.selfcheck.tolerances import tolerance
+from jaxloss.selfcheck.tolerances import chip_errors, tolerance
 
-HEADING = "\nValues and gradients: the worst error, as a share of what the dtype allows\n"
+HEADING = "\nValues and gradients: the worst error, as a share of what the dtype and chip allow\n"
 
 # Between them, these reach every way in which a kernel deals out a row.
 _WIDTHS = (7, 47, 256, 1000, 4096, 8191, 32000, 50257, 131072, 262144, 600011)
 _FEATURES = 64
+_LARGEST_SCALED_LOGIT = 20  # that the drawn inputs reach, once capped and tempered
 _MANY = 256  # rows; fewer are split more finely, to keep the device busy
 
 
@@ -61,6 +62,7 @@ def cases(small: bool) -> list[Check]:
             Check("linear_cross_entropy", 67, classes, "bfloat16"),
         ]
     checks.append(Check("linear_cross_entropy", 67, 50257, "float32", "options"))
+    checks.append(Check("cross_entropy", 19, 1001, "float32", "small losses"))
     # These rows lie past element 2**31.
     checks.append(Check("softmax", 5, 131071, "bfloat16", filler_rows=16400))
     checks.append(Check("cross_entropy", 5, 131071, "bfloat16", filler_rows=16400))
@@ -87,6 +89,8 @@ def _arguments(check: Check) -> tuple[dict[str, Any], dict[str, Any], dict[str, 
         options["reduction"] = "none" if "logits" in inputs else "sum"
     if check.variant == "dense":
         arrays["labels"] = rng.dirichlet(np.ones(check.classes), check.rows).astype(np.float32)
+    elif check.variant == "small losses":
+        inputs["logits"][arrays["labels"][:, None] == np.arange(check.classes)] = 30
     elif check.variant == "options":
         arrays["weights"] = rng.uniform(0.5, 1.5, check.rows).astype(np.float32)
         options |= {"label_smoothing": 0.1, "z_loss": 1e-3, "softcap": 30.0, "temperature": 0.7}
@@ -96,14 +100,25 @@ def _arguments(check: Check) -> tuple[dict[str, Any], dict[str, Any], dict[str, 
     return inputs, arrays, options
 
 
-def _error(actual: Any, expected: np.ndarray, working: Any) -> float:
-    """1 is one rounding of the result, plus a few of the largest one in the type `working`."""
+def _chip_tolerance(check: Check) -> float:
+    """What a healthy chip's own functions may add to the error."""
+    chip = chip_errors(jax.local_devices()[0].device_kind)
+    # A probability is an exponential times the reciprocal of a sum of them.
+    roundings = 2 * chip.exp + chip.reciprocal
+    if check.variant == "options":
+        # The cap and the temperature each divide, and a logit's error grows with the logit.
+        roundings += _LARGEST_SCALED_LOGIT * (chip.tanh + 2 * chip.reciprocal)
+    return roundings * float(jnp.finfo(jnp.float32).eps)
+
+
+def _error(actual: Any, expected: np.ndarray, share: float) -> float:
+    """1 is one rounding of the result, plus `share` of the largest one."""
     stored, actual = jnp.finfo(actual.dtype), np.asarray(actual, np.float64)
     finite = np.isfinite(expected)
     if not np.array_equal(actual[~finite], expected[~finite]):
         return np.inf
     actual, expected = actual[finite], expected[finite]
-    allowed = float(stored.eps) * abs(expected) + tolerance(working) * abs(expected).max()
+    allowed = float(stored.eps) * abs(expected) + share * abs(expected).max()
     errors = abs(actual - expected) / (allowed + float(stored.smallest_subnormal))
     return float(np.nan_to_num(errors, nan=np.inf).max())
 
@@ -132,8 +147,9 @@ def _worst_error(check: Check, implementation: str) -> float:
     expected_gradients = pull(cotangent)
     # The head's matmuls take the logits' gradient rounded to the input type.
     working = jnp.dtype(check.dtype if "head" in inputs else "float32")
-    errors = [_error(gradients[name], expected_gradients[name], working) for name in inputs]
-    return max(_error(value, np.asarray(expected), jnp.float32), *errors)
+    of_value, of_gradient = (tolerance(x) + _chip_tolerance(check) for x in (jnp.float32, working))
+    errors = [_error(gradients[name], expected_gradients[name], of_gradient) for name in inputs]
+    return max(_error(value, np.asarray(expected), of_value), *errors)
 
 
 def failure_of(error: Exception) -> str:

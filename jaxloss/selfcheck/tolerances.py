@@ -21,6 +21,23 @@ TOLERANCES = {
 }
 
 
+class ChipErrors(NamedTuple):
+    """The worst errors of a chip's float32 functions, in ULP, that `TOLERANCES` has no room for."""
+
+    exp: float = 0
+    reciprocal: float = 0
+    tanh: float = 0
+
+
+def chip_errors(device_kind: str) -> ChipErrors:
+    """From JAX's table, https://docs.jax.dev/en/latest/accuracy.html."""
+    if device_kind.startswith(("TPU v2", "TPU v3", "TPU v4", "TPU v5 lite", "TPU v5e")):
+        return ChipErrors(116, 198, 1365.5)
+    if device_kind.startswith("TPU v5"):
+        return ChipErrors(109.5, 40, 92)
+    return ChipErrors(65, 1.5, 1.5) if device_kind.startswith("TPU") else ChipErrors()
+
+
 def tolerance(dtype: DTypeLike) -> float:
     """The error of a computation in `dtype`, relative to its largest result."""
     return float(jnp.finfo(dtype).eps) * TOLERANCES[jnp.dtype(dtype).name].roundings
