@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from conftest import needs_interpreters
-from cuda_compile import compile_for_gpu, in_subprocess, needs_compiler, spilled_bytes
+from cuda_compile import as_if_on, compile_for_gpu, in_subprocess, needs_compiler, spilled_bytes
 from gpu_probe import REGIMES, Probe
 
 from jaxloss_kernels.gpu import GpuBackend, refusal
@@ -64,11 +64,7 @@ def test_refusals(shape, dtype, reason):
 def compile_regimes(card_name, regimes):
     """Each regime's temporary bytes."""
     card = getattr(cuda_compile, card_name)
-    # With no device to ask, Mosaic and jaxloss both assume Hopper.
-    with (
-        mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (card.major, 0)),
-        mock.patch("jaxloss_kernels.gpu.launch.compute_capability", lambda: (card.major, 0)),
-    ):
+    with as_if_on(card):
         probes = [at_real_size(REGIMES[regime]) for regime in regimes]
         programs = [compile_for_gpu(on_hardware(p), p.operand_types(), card=card) for p in probes]
     return [program.memory_analysis().temp_size_in_bytes for program in programs]
