@@ -1,1 +1,1 @@
-"""Times jaxloss beside its peers. Run `python -m benchmarks --help`."""
+"""Times and counts jaxloss beside its peers. Run `python -m benchmarks --help`."""

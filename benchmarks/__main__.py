@@ -1,15 +1,20 @@
-"""Times jaxloss beside its peers and the floor, and writes a table and a plot."""
+"""Times jaxloss beside its peers and the floor, and writes a table and a plot.
+
+`python -m benchmarks counts` instead counts what programs compiled for a GPU move and send.
+"""
 
 import argparse
 import logging
 import os
 import re
+import sys
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import jax
 
 from benchmarks import cases, report
+from benchmarks.counts import command as counts
 from benchmarks.race import race
 
 SUITES = ("targets", "sweep", "scaling", "drawn")
@@ -65,4 +70,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["counts"]:
+        counts.main(sys.argv[2:])
+    else:
+        main()

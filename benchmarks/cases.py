@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 F32, BF16 = "float32", "bfloat16"
@@ -93,13 +94,14 @@ def scaling() -> Iterator[Case]:
         yield Case("head", (10240, 256, 8000), BF16, ignored=share)
 
 
+def drawn_size(draw: random.Random, low: int, high: int) -> int:
+    return round(math.exp(draw.uniform(math.log(low), math.log(high))))
+
+
 def drawn(seed: int, count: int) -> Iterator[Case]:
     """Shapes that nobody tuned for."""
     draw = random.Random(seed)
-
-    def size(low: int, high: int) -> int:
-        return round(math.exp(draw.uniform(math.log(low), math.log(high))))
-
+    size = partial(drawn_size, draw)
     for _ in range(count):
         workload, dtype = draw.choice(ROW_WORKLOADS + HEAD_WORKLOADS), draw.choice((F32, BF16))
         if workload in HEAD_WORKLOADS:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+from benchmarks import markdown
 from benchmarks.race import Result
 
 COLUMNS = (
@@ -67,7 +68,7 @@ def _verdict(result: Result) -> str:
 
 
 def header() -> str:
-    return f"| {' | '.join(COLUMNS)} |\n|{' --- |' * len(COLUMNS)}"
+    return markdown.header(COLUMNS)
 
 
 def line(result: Result) -> str:
@@ -83,7 +84,7 @@ def line(result: Result) -> str:
         _beside_optax(result, "compile_seconds", 1, 2),
         _verdict(result),
     )
-    return f"| {' | '.join(cells)} |"
+    return markdown.row(cells)
 
 
 def summary(results: list[Result]) -> str:
