@@ -28,7 +28,7 @@ class Split(NamedTuple):
     data: int
     model: int
     # "explicit" leaves the plain formula on Auto axes, where its users need not annotate it.
-    told_by: Literal["auto", "explicit", "explicit for both", "in_shardings"]
+    told_by: Literal["auto", "layout", "explicit", "explicit for both", "in_shardings"]
 
 
 class Case(NamedTuple):
@@ -40,4 +40,4 @@ class Case(NamedTuple):
     split: Split | None = None
 
     def __str__(self) -> str:
-        return f"{self.name}, {'gradient' if self.trained else 'value'}"
+        return f"{self.name} {'grad' if self.trained else 'value'}"

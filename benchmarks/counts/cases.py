@@ -61,7 +61,7 @@ def targets() -> Iterator[Case]:
     for trained in 0, 1:
         yield on_logits("attention weights", (4, 16, 2048, 2048), BF16, trained)
         for shape in (65536, 4096), (16384, 16384):
-            yield on_logits("log_softmax", shape, BF16, trained)
+            yield from (on_logits("log_softmax", shape, dtype, trained) for dtype in (BF16, F32))
     yield on_logits("loss of a cast", (8192, 32000), BF16, 0)
     yield on_logits("loss of a cast", (8192, 32000), BF16, 1, Target("moved", 0.55))
     for shape in (65536, 4096), (16384, 16384):

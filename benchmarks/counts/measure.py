@@ -13,6 +13,7 @@ from benchmarks.cards import A100, H100, Card, as_if_on
 from benchmarks.counts.case import Argument, Case, Measure, Split, Target
 from benchmarks.counts.programs import PLAIN, Formulas, ours
 from benchmarks.counts.reader import count
+from jaxloss import MeshLayout
 
 IMPLEMENTATIONS = ("xla", "auto")
 _ONE_CARD = Split(1, 1, "in_shardings")
@@ -58,14 +59,14 @@ def _lower(case: Case, formulas: Formulas, devices: np.ndarray) -> jax.stages.Lo
     explicit = told_by == "explicit for both" or (told_by == "explicit" and formulas is not PLAIN)
     kind = AxisType.Explicit if explicit else AxisType.Auto
     mesh = Mesh(devices.reshape(data, model), ("data", "model"), (kind, kind))
-    hidden = told_by == "in_shardings"
+    unseen = told_by == "in_shardings"
 
     def shaped(argument: Argument) -> jax.ShapeDtypeStruct:
-        sharding = None if hidden else NamedSharding(mesh, argument.spec)
+        sharding = None if unseen else NamedSharding(mesh, argument.spec)
         return jax.ShapeDtypeStruct(argument.shape, argument.dtype, sharding=sharding)
 
     function, arguments, options = partial(case.program, formulas), list(case.arguments), {}
-    with contextlib.nullcontext() if hidden else jax.set_mesh(mesh):
+    with contextlib.nullcontext() if unseen else jax.set_mesh(mesh):
         if case.trained:
             result: Any = jax.eval_shape(function, *map(shaped, arguments))
             function = with_gradients(function, case.trained)
@@ -93,4 +94,6 @@ def measure(case: Case, card: Card) -> Result:
                 counted[text] = _figures(lowered)
             return counted[text]
 
-        return Result(case, card, figures(PLAIN), {n: figures(ours(n)) for n in IMPLEMENTATIONS})
+        layout = MeshLayout("data", "model") if split.told_by == "layout" else None
+        by_name = {n: figures(ours(implementation=n, layout=layout)) for n in IMPLEMENTATIONS}
+        return Result(case, card, figures(PLAIN), by_name)

@@ -10,7 +10,11 @@ from benchmarks.counts.case import Argument, Case, Split, Target
 from benchmarks.counts.cases import sized
 
 SENT, TEMPORARIES = Target("sent"), Target("temporaries")
-LLAMA_8B = 4096, 128256  # hidden size and classes
+FSDP, EXPLICIT = P("data"), Split(8, 1, "explicit")
+
+
+def _llama(rows_a_device: int) -> tuple[int, int, int]:
+    return 8 * rows_a_device, 4096, 128256
 
 
 def _head(
@@ -45,31 +49,37 @@ def _reduced_head() -> Case:
         Argument((microbatches, rows, size), BF16, P(None, "data")),
         Argument((microbatches, rows), "int32", P(None, "data")),
     )
-    name, split = sized("reduced head in a scan", shape, BF16), Split(8, 1, "explicit for both")
+    name, split = (
+        sized("reduced head's gradient in a scan", shape, BF16),
+        Split(8, 1, "explicit for both"),
+    )
     return Case(name, programs.accumulated, arguments, 0, (SENT,), split)
 
 
-def mesh() -> Iterator[Case]:
+def _communication() -> Iterator[Case]:
     yield _in_shardings_alone()
     yield _reduced_head()
+    grid, small = Split(2, 4, "auto"), (8192, 1024, 32768)
+    yield _head("Auto 2x4, split classes", small, grid, P(None, "model"), SENT, dtype=F32)
+    yield _head("Auto 2x4, Llama-8B", _llama(4096), grid, P("data", "model"), SENT)
+    yield _head("Auto FSDP, Llama-8B", _llama(4096), Split(8, 1, "auto"), FSDP, SENT)
+    for name, told_by in ("Auto FSDP", "auto"), ("Auto FSDP with layout=", "layout"):
+        split = Split(8, 1, told_by)
+        yield _head(f"{name}, cast head", _llama(4096), split, FSDP, SENT, stored_as=F32)
+    faces = 4096, 512, 10**6
+    yield _head("shared axis", faces, EXPLICIT, P(None, "data"), SENT, dtype=F32)
 
-    by_classes, by_hidden, llama = P(None, "model"), P("data"), (8 * 4096, *LLAMA_8B)
-    yield _head(
-        "Auto 2x4, split classes", (16384, 1024, 65536), Split(2, 4, "auto"), by_classes, SENT
-    )
-    yield _head("Auto 2x4, Llama-8B", llama, Split(2, 4, "auto"), P("data", "model"), SENT)
-    for rows in 4096, 8192:
-        shape = 8 * rows, *LLAMA_8B
-        yield _head("Auto FSDP, Llama-8B", shape, Split(8, 1, "auto"), by_hidden, SENT)
-    yield _head("Auto FSDP, cast head", llama, Split(8, 1, "auto"), by_hidden, SENT, stored_as=F32)
 
-    explicit, faces = Split(8, 1, "explicit"), (512, 512, 10**6)
-    yield _head("shared axis", faces, explicit, P(None, "data"), SENT, TEMPORARIES, dtype=F32)
+def _memory() -> Iterator[Case]:
+    name = "Explicit FSDP, Llama-8B"
     for rows, share in (4096, 0.99), (8192, 0.75):
-        shape, target = (8 * rows, *LLAMA_8B), Target("temporaries", share)
-        yield _head("Explicit FSDP, Llama-8B", shape, explicit, by_hidden, SENT, target)
-    # The gathered head is half of the plain formula's temporaries, and its logits are the rest.
-    value = _head(
-        "Explicit FSDP, Llama-8B", llama, explicit, by_hidden, Target("temporaries", 0.65)
-    )
-    yield value._replace(trained=0)
+        yield _head(name, _llama(rows), EXPLICIT, FSDP, SENT, Target("temporaries", share))
+    # Both leave 300 MiB for a tile. Under FSDP, the gathered head takes 1002 MiB more.
+    for title, spec, share in ("whole head, Llama-8B", P(), 0.3), (name, FSDP, 0.65):
+        case = _head(title, _llama(4096), EXPLICIT, spec, Target("temporaries", share))
+        yield case._replace(trained=0)
+
+
+def mesh() -> Iterator[Case]:
+    yield from _communication()
+    yield from _memory()

@@ -32,9 +32,9 @@ PLAIN = Formulas(
 )
 
 
-def ours(implementation: str) -> Formulas:
+def ours(**options: Any) -> Formulas:
     functions = (getattr(jaxloss, name) for name in Formulas._fields)
-    return Formulas(*(partial(function, implementation=implementation) for function in functions))
+    return Formulas(*(partial(function, **options) for function in functions))
 
 
 def alone(name: str) -> Program:
