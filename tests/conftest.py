@@ -4,6 +4,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from jaxloss_kernels.fusing import FusingBackend
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 # Every example compiles a program, so there is no deadline, and shrinking would take minutes.
@@ -50,6 +52,18 @@ def tiled(monkeypatch):
     monkeypatch.setattr("jaxloss_kernels.head.plan.CPU_CACHED_LOGITS", 0)
     jax.clear_caches()
     yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="module", params=["for a CPU", "for a GPU"])
+def each_form(request):
+    """Runs on a CPU what XLA gets for that platform. A GPU has other passes and no barrier."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "for a GPU":
+            patch.setattr("jaxloss._run.backends.CpuBackend", lambda axis, **_: FusingBackend(axis))
+            patch.setattr("jaxloss._inputs.stored._stored_p.bind", lambda logits: logits)
+        jax.clear_caches()
+        yield
     jax.clear_caches()
 
 

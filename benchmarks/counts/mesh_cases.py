@@ -67,7 +67,8 @@ def _communication() -> Iterator[Case]:
         split = Split(8, 1, told_by)
         yield _head(f"{name}, cast head", _llama(4096), split, FSDP, SENT, stored_as=F32)
     faces = 4096, 512, 10**6
-    yield _head("shared axis", faces, EXPLICIT, P(None, "data"), SENT, dtype=F32)
+    # Merging in one collective, where the plain formula takes three, adds 96 bytes to a row's 4096.
+    yield _head("shared axis", faces, EXPLICIT, P(None, "data"), Target("sent", 1.03), dtype=F32)
 
 
 def _memory() -> Iterator[Case]:

@@ -5,28 +5,17 @@ not at all. A row's maximum then no longer equals its largest logit, nor its mas
 targets.
 """
 
-import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import mlir
 
-from jaxloss._inputs.checks import is_floating
 from jaxloss._inputs.table import Inputs, Per, described
-from jaxloss_kernels.differentiable import with_slope_one
+from jaxloss._primitives.identity import identity_primitive
+from jaxloss_kernels.rounding import rounded, with_slope_one
 
-
-@with_slope_one
-def _stored(x: Array) -> Array:
-    return lax.optimization_barrier(x)
-
-
-@with_slope_one
-def _to_own_precision(x: Array) -> Array:
-    # With float16's own exponent, this would flush its subnormal numbers.
-    return lax.reduce_precision(x, jnp.finfo(jnp.float32).nexp, jnp.finfo(x.dtype).nmant)
-
-
-def rounded(x: Array) -> Array:
-    """A 16-bit array at its own precision. Unlike a barrier, this lets its producer fuse."""
-    return _to_own_precision(x) if is_floating(x) and x.dtype.itemsize == 2 else x
+# Other platforms' back ends pin the bits of each logit as they read it, and so store none.
+_stored_p = identity_primitive("jaxloss_stored_on_cpu")
+mlir.register_lowering(_stored_p, lambda _, x: [x])
+mlir.register_lowering(_stored_p, mlir.lower_fun(lax.optimization_barrier, False), "cpu")
 
 
 def as_stored(inputs: Inputs) -> Inputs:
@@ -34,7 +23,14 @@ def as_stored(inputs: Inputs) -> Inputs:
 
     def pinned(name: str, x: Array) -> Array:
         if described(name).barrier:
-            return _stored(x)
+            return _stored_p.bind(x)
         return x if described(name).per in (Per.STATE, Per.HEAD) else rounded(x)
 
     return {name: pinned(name, x) for name, x in inputs.items()}
+
+
+def cast_before_gathered(inputs: Inputs) -> Inputs:
+    """On Auto axes XLA gathers a head and then casts it, if the cast has more than one reader."""
+    heads = {name: x for name, x in inputs.items() if described(name).per is Per.HEAD}
+    barrier = with_slope_one(lax.optimization_barrier)
+    return inputs | {name: barrier(x) for name, x in heads.items() if x.dtype.itemsize == 2}

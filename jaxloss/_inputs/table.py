@@ -42,7 +42,7 @@ class Input(NamedTuple):
     fill: float = 0  # where a layout pads it
     fill_needs: str = ""  # the input without which padded rows or classes would count
     scores: bool = False  # whether every class shard must have its own
-    barrier: bool = False  # whether all passes must read the same stored copy
+    barrier: bool = False  # whether a CPU must store it, so that all passes read the same bits
 
 
 _POSITIVE = Range(lambda x: (x > 0) & (x < np.inf), "positive and finite")

@@ -1,18 +1,18 @@
 """Running a call on each device's share of it, wherever the caller stands."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxloss._inputs.table import Inputs, Per
-from jaxloss._layout import AnyMesh, MeshLayout, PlacedLayout, checked_layout, is_mapped
+from jaxloss._inputs.stored import cast_before_gathered
+from jaxloss._inputs.table import Inputs, Per, described
+from jaxloss._layout import AnyMesh, MeshLayout, PlacedLayout, axis_names, checked_layout, is_mapped
 from jaxloss._layout.mapped import check_shards
-from jaxloss._layout.nested import nested_shard_map
+from jaxloss._layout.on_devices import OnDevices
 from jaxloss._layout.padding import padded
 from jaxloss._layout.shards import Shards
 from jaxloss._layout.split import (
@@ -26,8 +26,9 @@ from jaxloss._layout.split import (
     roles_per,
     sizes_of,
     split_in_types,
+    with_head_in_place,
 )
-from jaxloss_kernels.varying import varying_axes
+from jaxloss_kernels.varying import vary
 
 Local = Callable[[Shards, Inputs], Any]
 
@@ -44,7 +45,7 @@ def distribute(
     `results` is a pytree of `Per`, a prefix of what `local` returns. Each device must hold the
     whole of a result that is `Per.CALL`.
     """
-    mesh: AnyMesh = _mesh_around(inputs)
+    mesh: AnyMesh = mesh_around(inputs)
     if layout is None and mesh.empty:
         return local(Shards(), inputs)
     if isinstance(layout, PlacedLayout):
@@ -63,21 +64,17 @@ def distribute(
     else:
         split = split_in_types(inputs, roles)
     check_types(split, inputs, roles, given)
+    callers, split = split, split if given else with_head_in_place(split, inputs, roles, mesh)
 
     # Without a layout, only the compiler knows how Auto axes split the arrays.
     known = mesh.explicit_axes + (mesh.auto_axes if given else ())
     taken = tuple(name for name in known if _can_map(mesh, name))
-    left = {*mesh.explicit_axes, *mesh.auto_axes} - {*taken}
-    automatic = any(mesh.shape[name] > 1 for name in left)
-    shards = Shards(mapped.batch, mapped(CLASSES), automatic)
 
-    counts = {role: math.prod(mesh.shape[name] for name in split(role)) for role in sizes}
+    counts = {role: split.ways(role, mesh) for role in sizes}
     # No shard is left empty: JAX loses the types of empty arrays, and its compiler can crash.
     missing = {role: -size % counts[role] if size else counts[role] for role, size in sizes.items()}
     extra = {role: count for role, count in missing.items() if count}
-    if not taken and not extra:
-        return local(shards, inputs)
-    if CLASSES in extra and shards.classes:
+    if CLASSES in extra and mapped(CLASSES):
         raise ValueError(
             f"layout cannot split this shard's {sizes[CLASSES]} classes {counts[CLASSES]} ways "
             "further; pad them outside shard_map and pass num_classes"
@@ -89,31 +86,30 @@ def distribute(
     def unpadded(per: Per, result: Array) -> Array:
         whole: Any = roles_of_result(per)
         even = tuple(None if role in extra else role for role in whole)
-        result = _resharded(result, mesh, split, even)
+        result = _resharded(result, mesh, callers.spec(even))
         return result if even == whole else result[tuple(slice(sizes[each]) for each in whole)]
 
-    inputs = padded(inputs, roles, extra)
+    inputs = padded(cast_before_gathered(inputs) if mesh.auto_axes else inputs, roles, extra)
     roles = roles_of(inputs, transposed)
-    if taken:
-        # A class axis of one device would cost a second pass over the logits, to merge nothing.
-        real = split.only(lambda name: mesh.shape[name] > 1)
-        shards = Shards(shards.batch + real.batch, shards.classes + real(CLASSES), automatic)
-        shard_map: Any = nested_shard_map if varying_axes(inputs) else jax.shard_map
-        found = shard_map(
-            partial(local, shards),
-            mesh=mesh,
-            in_specs=({name: real.spec(roles[name]) for name in inputs},),
-            out_specs=jax.tree.map(lambda per: real.spec(roles_of_result(per)), results),
-            axis_names=frozenset(taken),
-        )({name: _resharded(x, mesh, real, roles[name]) for name, x in inputs.items()})
-    else:
-        found = local(shards, inputs)
+    # A class axis of one device would cost a second pass over the logits, to merge nothing.
+    real = split.only(lambda name: name in taken and mesh.shape[name] > 1)
+    specs = {name: _spec_of(name, x, real, roles[name]) for name, x in inputs.items()}
+
+    def on_device(automatic: bool, inputs: Inputs) -> Any:
+        shards = Shards(mapped.batch + real.batch, mapped(CLASSES) + real(CLASSES), automatic)
+        return local(shards, jax.tree.map(_reduced_as_varying, inputs))
+
+    out_specs = jax.tree.map(lambda per: real.spec(roles_of_result(per)), results)
+    run = OnDevices(on_device, mesh, frozenset(taken), specs, out_specs)
+    inputs = {name: _resharded(x, mesh, specs[name]) for name, x in inputs.items()}
+    # The layout may name a `vmap`'s own axis, which another `vmap` would not have.
+    found = run.as_it_stands(inputs) if mapped.names else run(inputs)
     return jax.tree.map(
         lambda per, tree: jax.tree.map(partial(unpadded, per), tree), results, found
     )
 
 
-def _mesh_around(inputs: Inputs) -> AbstractMesh:
+def mesh_around(inputs: Inputs) -> AbstractMesh:
     meshes = [jax.sharding.get_abstract_mesh()]
     meshes += [jax.typeof(x).sharding.mesh for x in inputs.values()]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
@@ -130,9 +126,23 @@ def _can_map(mesh: AnyMesh, name: str) -> bool:
     return True
 
 
-def _resharded(x: Array, mesh: AnyMesh, split: Split, roles: Roles) -> Array:
+def _spec_of(name: str, x: Array, split: Split, roles: Roles) -> PartitionSpec:
+    """Where a `reduced` array's gradient has a part on each device, the caller sums them."""
+    own = {axis for role in roles for axis in split(role)}
+    summed = {*split.names} - own if described(name).reader == "source" else set()
+    return split.spec(roles).update(reduced=jax.typeof(x).sharding.spec.reduced & summed)
+
+
+def _reduced_as_varying(x: Array) -> Array:
+    return vary(x, jax.typeof(x).manual_axis_type.reduced)
+
+
+def _resharded(x: Array, mesh: AnyMesh, spec: PartitionSpec) -> Array:
     """The compiler moves arrays over Auto axes unasked, but not over Explicit ones."""
     if not mesh.explicit_axes:
         return x
-    spec = split.only(lambda name: name in mesh.explicit_axes).spec(roles)
-    return jax.reshard(x, NamedSharding(mesh, spec))
+    explicit = [
+        tuple(name for name in axis_names(entry) if name in mesh.explicit_axes) or None
+        for entry in spec.partitions
+    ]
+    return jax.reshard(x, NamedSharding(mesh, spec.update(partitions=explicit)))

@@ -37,7 +37,7 @@ class Shards:
     def row_sums(self, *terms: Array) -> Sequence[Array]:
         """Each term's sum over all of a row's classes, in one collective."""
         sums = [x.sum(-1) for x in terms]
-        return _unstacked(self.sum_over_classes(_stacked(sums)), 0) if self.classes else sums
+        return _unstacked(self.sum_over_classes(stacked(sums)), 0) if self.classes else sums
 
     def sum_over_batch(self, x: Any) -> Any:
         return lax.psum(vary(x, self.batch), self.batch) if self.batch else x
@@ -54,7 +54,7 @@ class Shards:
     def merge(self, fold: Fold, summary: Summary, row: Row) -> Summary:
         """Merges all class shards' summaries in one collective, which differentiates to none."""
         leaves, structure = jax.tree.flatten(summary)
-        own = _stacked(leaves)
+        own = stacked(leaves)
         slots = jnp.arange(self.class_shards).reshape(-1, *(1,) * own.ndim)
         # A sum of one-slot buffers is a gather whose derivatives are right to every order.
         everyone = self.sum_over_classes(jnp.where(slots == lax.axis_index(self.classes), own, 0))
@@ -62,7 +62,7 @@ class Shards:
         return merge_stacked(fold, parts, row, DIFFERENTIABLE)
 
 
-def _stacked(parts: Sequence[Array]) -> Array:
+def stacked(parts: Sequence[Array]) -> Array:
     """`jnp.stack` has no derivative under a split `vmap` if one of the parts is a constant."""
     which = jnp.arange(len(parts)).reshape(-1, *(1,) * parts[0].ndim)
     return reduce(jnp.add, (jnp.where(which == index, x, 0) for index, x in enumerate(parts)))

@@ -1,10 +1,12 @@
 """Which mesh axes split which axes of a call's canonical inputs."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
 from jax import Array
+from jax.export import is_symbolic_dim
 from jax.sharding import PartitionSpec
 
 from jaxloss._inputs.table import Inputs, Per, described, is_parameter, public_name
@@ -45,6 +47,11 @@ def sizes_of(inputs: Inputs, roles: dict[str, Roles]) -> dict[int, int]:
     return {role: size for role, size in pairs if role is not None}
 
 
+def are_counted(sizes: Iterable[int]) -> bool:
+    """Whether none is 0, or left open by `jax.export`."""
+    return not any(is_symbolic_dim(size) or size == 0 for size in sizes)
+
+
 class Split(NamedTuple):
     """The mesh axes that split each role."""
 
@@ -67,6 +74,19 @@ class Split(NamedTuple):
 
     def only(self, keep: Callable[[str], bool]) -> "Split":
         return Split({role: tuple(filter(keep, names)) for role, names in self.axes.items()})
+
+    def ways(self, role: int, mesh: AnyMesh) -> int:
+        return math.prod(mesh.shape[name] for name in self(role))
+
+    def gathering_less(self, sizes: dict[int, int], mesh: AnyMesh) -> "Split":
+        """Where the head's rows and classes share a mesh axis, the fewer give it up."""
+        shared = {*self.batch} & {*self(CLASSES)}
+        apart = self.only(lambda name: name not in shared)
+        *rows, classes = (
+            sizes[role] / apart.ways(role, mesh) for role in (*range(len(sizes) - 1), CLASSES)
+        )
+        of_rows, of_classes = (apart, self) if math.prod(rows) < classes else (self, apart)
+        return Split(of_rows.axes | {CLASSES: of_classes(CLASSES)})
 
     def spec(self, roles: Roles) -> PartitionSpec:
         return PartitionSpec(*(self(role) or None for role in roles))
@@ -121,6 +141,17 @@ def split_in_types(inputs: Inputs, roles: dict[str, Roles]) -> Split:
             "jax.reshard them so that their rows agree, and their classes"
         )
     return split
+
+
+def with_head_in_place(
+    split: Split, inputs: Inputs, roles: dict[str, Roles], mesh: AnyMesh
+) -> Split:
+    """`split_in_types` gathers a head that is split as the rows are, even if they are fewer."""
+    typed = {name: names for name, role, names in _typed_axes(inputs, roles) if role == CLASSES}
+    sizes = sizes_of(inputs, roles)
+    if {*typed.get("head", ())}.isdisjoint(split.batch) or not are_counted(sizes.values()):
+        return split
+    return Split(split.axes | {CLASSES: typed["head"]}).gathering_less(sizes, mesh)
 
 
 def check_types(split: Split, inputs: Inputs, roles: dict[str, Roles], given: bool) -> None:

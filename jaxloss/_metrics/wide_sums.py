@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloss._layout.shards import stacked
+
 # A scatter adds one row after another, so its rounding grows with the rows that share a total.
 _ROWS_PER_PARTIAL_TOTAL = 1024
 
@@ -25,7 +27,7 @@ def group_totals(terms: Array, groups: Array | None, num_groups: int | None) -> 
 def widen(total: Array) -> Array:
     """A count as `[high, low]` words, or a sum as `[rounded, remainder]` parts."""
     zero = jnp.zeros_like(total)
-    return jnp.stack([zero, total] if total.dtype == jnp.uint32 else [total, zero])
+    return stacked([zero, total] if total.dtype == jnp.uint32 else [total, zero])
 
 
 def add_counts(first: Array, second: Array) -> Array:

@@ -1,1 +1,1 @@
-"""What the derivative rules need of `vmap` and transposition, and JAX lacks."""
+"""What the derivative rules need of `vmap`, transposition and lowering, and JAX lacks."""

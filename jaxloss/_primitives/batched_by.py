@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jaxloss._primitives.jaxpr_call import call_primitive, narrowed, pruned
 from jaxloss._primitives.linear_map import Tree, jvp_of_perturbed
 
 Rule = Callable[[int, Tree, Tree], Tree | None]
@@ -49,9 +50,9 @@ def _batch(
         x if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands, axes, strict=True)
     ]
-    # An axis that is split over an Explicit mesh axis cannot be merged with another.
-    results = None if batch.explicit_mesh_axis else rule(batch.size, mapped, moved)
-    results = results or jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))(*operands)
+    results = rule(batch.size, mapped, moved) or jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))(
+        *operands
+    )
     return results, [0] * len(results)
 
 
@@ -61,22 +62,15 @@ def _without_unused(used: list[bool], *rest: Any) -> Any:
     jaxpr, rule = equation.params["jaxpr"], equation.params["rule"]
     if not any(used):
         return [False] * len(equation.invars), None
-    pruned, _ = partial_eval.dce_jaxpr(jaxpr.jaxpr, used, instantiate=True)
+    jaxpr, remaining = pruned(jaxpr, used, [True] * len(equation.invars))
 
     def pruned_rule(*arguments: Any) -> list[Array]:
         return list(compress(rule(*arguments), used))
 
-    params = {"jaxpr": ClosedJaxpr(pruned, jaxpr.consts), "rule": pruned_rule}
-    outvars = list(compress(equation.outvars, used))
-    return [True] * len(equation.invars), equation.replace(
-        outvars=outvars, params=params, effects=pruned.effects
-    )
+    return narrowed(equation, used, remaining, jaxpr=jaxpr, rule=pruned_rule)
 
 
-_call_p = Primitive("jaxloss_batched_by")
-_call_p.multiple_results = True
-_call_p.def_impl(_apply)
-_call_p.def_effectful_abstract_eval(lambda *_, jaxpr, rule: (jaxpr.out_avals, jaxpr.effects))
+_call_p = call_primitive("jaxloss_batched_by")
 mlir.register_lowering(_call_p, mlir.lower_fun(_apply, multiple_results=True))
 ad.primitive_jvps[_call_p] = lambda primals, tangents, jaxpr, rule: jvp_of_perturbed(
     jaxpr_as_fun(jaxpr), list(primals), list(tangents)

@@ -14,6 +14,7 @@ from jaxloss._inputs.table import Inputs, Per
 from jaxloss._layout import MeshLayout
 from jaxloss._layout.distribute import distribute
 from jaxloss._layout.shards import Shards
+from jaxloss._primitives.program import noting_origin
 from jaxloss._run.backends import Dispatch, Implementation
 
 
@@ -42,14 +43,25 @@ class Call(ABC):
         return frozenset()
 
     def dispatch(
-        self, kind: str, logits: jax.ShapeDtypeStruct, shards: Shards, tiled: bool = False
+        self,
+        kind: str,
+        arrays: Inputs,
+        logits: jax.ShapeDtypeStruct,
+        shards: Shards,
+        tiled: bool = False,
     ) -> Dispatch:
         axis = original_axis(logits.ndim - 1, self.axes)
-        return Dispatch(self.implementation, kind, logits, shards, axis, tiled)
+        # A mask or dense targets are often computed, and a kernel would have them stored.
+        timed = kind if tiled or len(arrays) == 1 else None
+        return Dispatch(self.implementation, timed, logits, shards, axis, tiled)
+
+    def run(self, inputs: Inputs) -> Any:
+        noted = {name: noting_origin(x) for name, x in inputs.items() if name == "logits"}
+        return self._run(inputs | noted)
 
     @partial(jax.jit, static_argnums=0)
     @jax.named_scope("jaxloss")
-    def run(self, inputs: Inputs) -> Any:
+    def _run(self, inputs: Inputs) -> Any:
         canonical = classes_last(as_stored(inputs), self.axes)
         found = distribute(self.on_device, canonical, self.results, self.layout, self.transposed)
         return (

@@ -24,7 +24,7 @@ from jaxloss._primitives.linear_map import (
 )
 from jaxloss._run.rules import for_backward, perturbed
 from jaxloss._run.weighted import Point, Weighted, lazily
-from jaxloss_kernels.product import product, spoiled
+from jaxloss_kernels.product import product, scaled, spoiled
 from jaxloss_kernels.source import Arrays, Names
 from jaxloss_kernels.tiles import Row
 
@@ -46,7 +46,8 @@ def _eagerly_jvp(how: Weighted, primals: tuple[Point], tangents: Any) -> Any:
     if not by_rule or (how.sums is None and any(map(is_parameter, moving))):
         return jvp_of_perturbed(partial(lazily, how), primals, tangents)
     rule = _Rule(how, frozenset(moving))
-    outputs, measured, ahead = for_backward(how.pipeline, rule.wanted, *point)
+    held = how.pipeline.held_for(point[0], rule.wanted)
+    outputs, measured, ahead = for_backward(how.pipeline, held, *point)
     results = how.total(outputs["loss"], point[2]), outputs
     kept = _Kept(point, outputs["loss"], measured, ahead)
     tangent = linear_map(rule.pushforward, rule.pullback, kept, moving, results, opaque=False)
@@ -81,7 +82,7 @@ class _Rule:
 
     def _trained(self, kept: _Kept) -> Arrays:
         arrays, row, _ = kept.point
-        return {name: (arrays | row)[name] for name in self.wanted}
+        return {name: (arrays | row)[name] for name in sorted(self.wanted)}
 
     def _plain(self, kept: _Kept, moved: Arrays) -> tuple[Array, Row]:
         arrays, row, weights = kept.point
@@ -117,9 +118,10 @@ class _Rule:
     def _finished(self, names: Names, kept: _Kept, by: Array) -> Arrays:
         """The gradients that were made ahead, times one number or one for each row."""
         pipeline, (arrays, row, _) = self.how.pipeline, kept.point
-        gradients = pipeline.run(
-            partial(pipeline.source.finish, wanted=names), arrays, row, kept.ahead, by
-        )
+        gradients = {name: scaled(kept.ahead[name], by) for name in sorted(names & {*kept.ahead})}
+        if missing := names - gradients.keys():
+            from_held = partial(pipeline.source.from_held, wanted=missing)
+            gradients |= pipeline.run(from_held, arrays, row, kept.ahead, by, held=True)
         return pipeline.totalled({name: x.astype(by.dtype) for name, x in gradients.items()}, row)
 
     def _scaled(self, kept: _Kept, cotangents: Any) -> Arrays:

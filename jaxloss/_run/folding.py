@@ -33,27 +33,22 @@ def _folded(score: Scorer, how: Weighted, size: int, mapped: Any, point: Point) 
     shared = scalars | {*filter(is_parameter, arrays)}
     if not is_mapped["hidden"] or any(is_mapped[name] for name in shared):
         return None
-    dispatch = how.pipeline.dispatch
-    *rows, classes = dispatch.logits.shape
-    # Merging axes that the compiler has split would gather them.
-    more = (size, *rows) if dispatch.shards.automatic else (size * rows[0],)
+    # The call's `shard_map` could not take in the Explicit mesh axis that splits this one.
+    if jax.typeof(arrays["hidden"]).sharding.spec[0]:
+        return None
 
     def fold(x: Array, is_mapped: bool) -> Array:
-        x = x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
-        return x.reshape(*more, *x.shape[1 + len(rows) :])
+        return x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
 
     def fold_rows(named: Arrays) -> Arrays:
         return {
             name: x if name in shared else fold(x, is_mapped[name]) for name, x in named.items()
         }
 
-    dispatch = replace(
-        dispatch, logits=jax.ShapeDtypeStruct((*more, classes), dispatch.logits.dtype)
+    dispatch = how.pipeline.dispatch
+    logits = jax.ShapeDtypeStruct((size, *dispatch.logits.shape), dispatch.logits.dtype)
+    pipeline = replace(how.pipeline, dispatch=replace(dispatch, logits=logits))
+    folded = Weighted(pipeline, None if how.sums is None else (size, *how.sums))
+    return folding_vmap(
+        score, folded, (fold_rows(arrays), fold_rows(row), fold(weights, mapped[2]))
     )
-    sums = None if how.sums is None else (size, *how.sums)
-    point = fold_rows(arrays), fold_rows(row), fold(weights, mapped[2])
-    total, *rest = folding_vmap(
-        score, Weighted(replace(how.pipeline, dispatch=dispatch), sums), point
-    )
-    outputs, measured = jax.tree.map(lambda x: x.reshape(size, *rows), rest)
-    return total if sums else total.reshape(size, *rows), outputs, measured

@@ -1,6 +1,5 @@
 """A loss on one device: its rows are weighed, run through the fitting rule, and reduced."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._inputs.arguments import Reduction
-from jaxloss._inputs.checks import is_floating
 from jaxloss._inputs.table import Inputs, Per, described, read_by
 from jaxloss._layout.shards import Shards
 from jaxloss._run.call import Call
@@ -45,29 +43,28 @@ class LossCall(Call):
         return self.source.transposed
 
     def on_device(self, shards: Shards, inputs: Inputs) -> Any:
-        # Merging row axes that the compiler has split would gather them.
-        if not self.source.tiled or (shards.automatic and inputs["hidden"].ndim > 1):
+        if not self.source.tiled or inputs["hidden"].ndim > 1:
             return self._evaluate(shards, inputs)
-        rows = inputs["hidden"].shape[:-1]
-        flat = {
-            name: x.reshape(math.prod(rows), *x.shape[len(rows) :])
+        # The head's passes tell a row's entry from a scalar by its axes.
+        one_row = {
+            name: x[None]
             for name, x in inputs.items()
             if described(name).per in (Per.ROW, Per.STATE)
         }
-        results = self._evaluate(shards, inputs | flat)
-        return jax.tree.map(lambda x: x.reshape(rows) if x.ndim else x, results)
+        return jax.tree.map(jnp.squeeze, self._evaluate(shards, inputs | one_row))
 
     def _evaluate(self, shards: Shards, inputs: Inputs) -> Any:
         objective, source, reduction = self.objective, self.source, self.reduction
         arrays, logits = source.prepared(read_by("source", inputs))
-        dispatch = self.dispatch(objective.name, logits, shards, source.tiled)
+        dispatch = self.dispatch(objective.name, arrays, logits, shards, source.tiled)
         pipeline = Pipeline(objective, source, dispatch)
         weighing = Weighing(inputs, shards, reduction)
         weights = weighing.row_weights(logits.shape, accumulator_type(logits.dtype))
         row = _row(shards, inputs, weights, logits.shape[-1], objective.statistics)
         arrays, (row, scale) = shards.spread(arrays, (row, weights.scale))
 
-        in_advance = _in_one_pass(pipeline, reduction) or _has_fixed_mean(source, inputs, reduction)
+        fixed_mean = reduction == "mean" and not weighing.may_be_learned
+        in_advance = _in_one_pass(pipeline, reduction) or (source.keeps_gradients and fixed_mean)
         if in_advance and reduction == "mean":
             # Dividing first leaves a cotangent of 1, which costs no pass over the gradient.
             scale = divided(scale, weighing.divisor(weights.weight))
@@ -102,12 +99,6 @@ def _row(shards: Shards, inputs: Inputs, weights: RowWeights, width: int, statis
     first_column = shards.first_column(width)
     row = from_column(row, first_column)
     return row | {"first_column": first_column} if statistics else row
-
-
-def _has_fixed_mean(source: Source, inputs: Inputs, reduction: Reduction) -> bool:
-    """Whether the kept gradients can be divided in advance, as no weight may be learned."""
-    weights = (inputs[name] for name in ("weights", "class_weights") if name in inputs)
-    return source.keeps_gradients and reduction == "mean" and not any(map(is_floating, weights))
 
 
 def _in_one_pass(pipeline: Pipeline, reduction: Reduction) -> bool:

@@ -1,7 +1,7 @@
 """The derivative rule of every loss's rows, on logits or through the head."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,11 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxloss._inputs.table import described
+from jaxloss._layout.distribute import mesh_around
+from jaxloss._layout.observed import TracedHead
 from jaxloss._primitives.linear_map import is_zero, linear_map, zero_tangents
 from jaxloss._run.backends import Dispatch
+from jaxloss._run.partition import on_flat_rows
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.engine import Engine
 from jaxloss_kernels.source import Arrays, Job, Names, Source
@@ -27,27 +30,46 @@ class Pipeline:
     source: Source
     dispatch: Dispatch
 
-    def run(self, method: Callable[..., Any], arrays: Arrays, row: Row, *rest: Any) -> Any:
-        """A method of the source, on the platform's back end."""
-
-        def on(engine: Engine, arrays: Arrays, row: Row, *rest: Any) -> Any:
+    def _pass(self, method: Callable[..., Any], held: bool, engine: Engine, *operands: Any) -> Any:
+        def of(arrays: Arrays, row: Row, *rest: Any) -> Any:
             return method(Job(engine, self.objective, arrays, row), *rest)
 
-        return self.dispatch(on, arrays, row, *rest)
+        # Merging row axes that the compiler has split would gather them.
+        flat = self.source.tiled and (held or not engine.automatic)
+        return on_flat_rows(of, *operands) if flat else of(*operands)
+
+    def run(
+        self, method: Callable[..., Any], arrays: Arrays, row: Row, *rest: Any, held: bool = False
+    ) -> Any:
+        """A method of the source, on the program's back end.
+
+        With `held`, it writes or reads the logits' gradient. The order of its rows follows the
+        chunks, so such a pass is left for the compiler to split.
+        """
+        head = None
+        if self.source.tiled and not held:
+            shapes = arrays["hidden"].shape, arrays["head"].shape
+            head = TracedHead(mesh_around(arrays), *shapes, self.source.transposed)
+        return self.dispatch(partial(self._pass, method, held), (arrays, row), rest, head)
 
     def plain_outputs(self, arrays: Arrays, row: Row, moved: Arrays) -> Row:
         """For the derivatives that have no hand-written rule. `moved` replaces some inputs."""
         arrays, row = (
             {name: moved.get(name, x) for name, x in each.items()} for each in (arrays, row)
         )
-        return self.source.plain_outputs(Job(self.dispatch.plain, self.objective, arrays, row))
+        return self._pass(self.source.plain_outputs, False, self.dispatch.plain, arrays, row)
+
+    def held_for(self, arrays: Arrays, wanted: Names) -> Names:
+        """The gradients to make ahead. On Auto axes a device's rows are not known yet, nor held."""
+        return wanted if self.dispatch.shards.automatic else self.source.held_for(arrays, wanted)
 
     def gradients(
         self, wanted: Names, arrays: Arrays, row: Row, measured: Measured, cotangents: Row
     ) -> Arrays:
         given = {name: x for name, x in cotangents.items() if x is not None}
         pullback = partial(self.source.pullback, wanted=wanted)
-        return self.totalled(self.run(pullback, arrays, row, measured, given), row)
+        backward = replace(self, dispatch=self.dispatch.backward)
+        return self.totalled(backward.run(pullback, arrays, row, measured, given), row)
 
     def totalled(self, gradients: Arrays, row: Row) -> Arrays:
         """Sums the parts that rows and class shards have in the gradients of options."""
@@ -73,7 +95,11 @@ def row_outputs(
     source, found = pipeline.source, {}
     if ahead:
         measured, found = pipeline.run(
-            partial(source.measure_ahead, wanted=ahead), arrays, row, weights
+            partial(source.measure_ahead, wanted=ahead),
+            arrays,
+            row,
+            weights,
+            held="logits" in ahead,
         )
     else:
         measured = pipeline.run(source.measure, arrays, row)

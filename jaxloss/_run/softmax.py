@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._inputs.stored import rounded
 from jaxloss._inputs.table import Inputs, Per
 from jaxloss._layout.shards import Shards
 from jaxloss._primitives.linear_map import linear_map, zero_tangents
@@ -18,7 +17,8 @@ from jaxloss_kernels.arithmetic import softmax as passes
 from jaxloss_kernels.engine import Engine
 from jaxloss_kernels.operands import Wide
 from jaxloss_kernels.product import spoiled
-from jaxloss_kernels.tiles import Math, Row
+from jaxloss_kernels.rounding import rounded
+from jaxloss_kernels.tiles import Math, Row, fuses_rows
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ class SoftmaxCall(Call):
 
     def on_device(self, shards: Shards, inputs: Inputs) -> Array:
         logits = jax.ShapeDtypeStruct(inputs["logits"].shape, inputs["logits"].dtype)
-        dispatch = self.dispatch("log_softmax" if self.logarithmic else "softmax", logits, shards)
+        dispatch = self.dispatch(
+            "log_softmax" if self.logarithmic else "softmax", inputs, logits, shards
+        )
         return _normalize(self.logarithmic, dispatch, shards.spread(inputs, {})[0])[0]
 
 
@@ -42,7 +44,7 @@ def _normalize(logarithmic: bool, dispatch: Dispatch, wide: Wide) -> tuple[Array
         summary, result = engine.fold_and_write(*row_pass, wide, {})
         return result, passes.normalizer(summary, {}, Math())
 
-    return dispatch(forward, wide)
+    return dispatch(forward, (wide,))
 
 
 @partial(_normalize.defjvp, symbolic_zeros=True)
@@ -69,10 +71,18 @@ def _normalize_jvp(logarithmic: bool, dispatch: Dispatch, primals: Any, tangents
         return spoiled(unsound, slope * (moving - mean)).astype(tangent.dtype)
 
     def pullback(engine: Engine, kept: tuple[Wide, Row], cotangent: Array) -> Array:
+        wide, row = kept
+        if coarse and engine.merge_shards is None and fuses_rows(engine.backend, cotangent):
+            # As a second result, the normalizer would split the forward pass into several kernels.
+            # So would the parts that XLA shared with it, were the logits not widened first.
+            wide = wide | {"logits": rounded(wide["logits"]).astype(jnp.float32)}
+            _, output = engine.fold_and_write(*passes.forward(logarithmic, jnp.float32), wide, {})
+            wide, row = {"logits": output}, {}
         row_pass = passes.backward(logarithmic, cotangent.dtype)
-        wide = kept[0] | {"cotangent": rounded(cotangent)}
-        return engine.fold_and_write(*row_pass, wide, kept[1])[1]
+        return engine.fold_and_write(*row_pass, wide | {"cotangent": rounded(cotangent)}, row)[1]
 
-    backward = partial(dispatch, pullback)
+    def backward(*operands: Any) -> Array:
+        return dispatch.backward(pullback, operands)
+
     tangent = linear_map(pushforward, backward, kept, tangents[0]["logits"], result)
     return (result, normalizer), (tangent, zero_tangents(normalizer))

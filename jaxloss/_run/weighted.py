@@ -1,6 +1,5 @@
 """The weighted row losses and their sums."""
 
-import math
 from dataclasses import dataclass
 
 from jax import Array
@@ -25,8 +24,6 @@ class Weighted:
     def summed(self, weighted: Array) -> Array:
         if self.sums is None:
             return weighted
-        if self.sums and weighted.ndim == 1:
-            weighted = weighted.reshape(*self.sums, weighted.size // max(math.prod(self.sums), 1))
         return weighted.sum(range(len(self.sums), weighted.ndim))
 
     def total(self, losses: Array, weights: Array) -> Array:

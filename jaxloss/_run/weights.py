@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxloss._inputs.arguments import Reduction
+from jaxloss._inputs.checks import is_floating
 from jaxloss._inputs.table import IGNORED, Inputs, described
 from jaxloss._layout.shards import Shards
 from jaxloss_kernels.product import product, spoiled
@@ -47,6 +48,11 @@ class Weighing(NamedTuple):
     inputs: Inputs
     shards: Shards
     reduction: Reduction
+
+    @property
+    def may_be_learned(self) -> bool:
+        names = self.inputs.keys() & {"weights", "class_weights"}
+        return any(is_floating(self.inputs[name]) for name in names)
 
     def row_weights(self, logits: tuple[int, ...], dtype: DTypeLike) -> RowWeights:
         """`logits` is their shape on this device."""
@@ -98,8 +104,10 @@ class Weighing(NamedTuple):
         total = self.shards.sum_over_batch(weighted.sum())
         if self.reduction == "sum":
             return total
-        # The weight of a dropped row with no finite loss gets no gradient.
-        left_out = weights.dropped & ~(weights.real & jnp.isfinite(losses))
+        left_out = weights.dropped
+        if self.may_be_learned:
+            # A weight of 0 has a gradient, unless its row has no finite loss.
+            left_out &= ~(weights.real & jnp.isfinite(losses))
         return divided(total, self.divisor(jnp.where(left_out, 0.0, weights.weight)))
 
 

@@ -5,15 +5,14 @@ select, which passes on neither tangent nor cotangent, or goes through `product`
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss_kernels.operands import logits_of, presence, without_mask
 from jaxloss_kernels.product import product
+from jaxloss_kernels.rounding import with_slope_one
 from jaxloss_kernels.tiles import Fold, Math, Operands, Summary, Sums
 from jaxloss_kernels.xla import XlaBackend, whole_tile
 
@@ -27,13 +26,6 @@ def _underflows(x: Array) -> Array:
 
 def _exponent(x: Array) -> Array:
     return jnp.where(_underflows(x), _VANISHED, x)
-
-
-def with_slope_one(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """`function`, differentiated as the identity is."""
-    wrapped = jax.custom_jvp(function)
-    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), tangents[0]))
-    return wrapped
 
 
 DIFFERENTIABLE = Math(

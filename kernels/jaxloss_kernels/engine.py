@@ -33,6 +33,7 @@ class Engine:
     backend: Backend
     merge_shards: MergeShards | None = None
     automatic: bool = False  # whether the compiler may have split the arrays, in unknown ways
+    split_head: bool = False  # whether a head may be among those
 
     def _label_terms(self, fold: Fold, operands: Operands) -> Sums:
         terms = self.backend.pick(fold, operands)

@@ -41,6 +41,7 @@ class Flat:
     one_pass: bool
 
     on_cpu = False
+    widest_fused_row = 0
 
     def pick(self, fold: Fold, operands: Operands) -> Sums:
         return XlaBackend().pick(fold, operands)

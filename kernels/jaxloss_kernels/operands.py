@@ -32,6 +32,11 @@ def presence(tile: Tile) -> Array | None:
     return present
 
 
+def is_scaled(row: Row) -> bool:
+    """Whether restating a summary needs the row's options."""
+    return "temperature" in row or "softcap" in row
+
+
 def logits_of(operands: Operands) -> Wide:
     """The wide operands that a mask applies to."""
     return {name: operands.wide[name] for name in ("logits", "teacher") if name in operands.wide}

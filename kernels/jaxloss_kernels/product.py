@@ -32,9 +32,17 @@ def nan_where(condition: Array, value: Array) -> Array:
     return value + 0 * jnp.where(condition, jnp.inf, jnp.zeros_like(value))
 
 
+@jax.custom_jvp
 def spoiled(condition: Array, value: Array) -> Array:
     """`nan_where`, with derivatives that are NaN there too."""
-    return product(nan_where(condition, jnp.ones_like(condition, value.dtype)), value)
+    return nan_where(condition, value)
+
+
+@spoiled.defjvp
+def _spoiled_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    condition, value = primals
+    slope = nan_where(condition, jnp.ones_like(condition, value.dtype))
+    return spoiled(*primals), product(slope, tangents[1])
 
 
 def _alike(first: Any, second: Any) -> list[Array]:

@@ -11,7 +11,6 @@ from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.differentiable import cleaned
 from jaxloss_kernels.engine import Engine
 from jaxloss_kernels.operands import operands_of
-from jaxloss_kernels.product import scaled
 from jaxloss_kernels.tiles import Math, Row, accumulator_type
 
 Arrays = dict[str, Array]
@@ -52,11 +51,14 @@ class Source(Protocol):
     def pullback(self, job: Job, measured: Measured, cotangents: Row, wanted: Names) -> Arrays:
         """The gradients of the `wanted` arrays, and each row's part in those of such options."""
 
-    def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
-        """`measure`, and what `finish` needs."""
+    def held_for(self, arrays: Arrays, wanted: Names) -> Names:
+        """The gradients to make ahead. That of `logits` may stand in for larger ones."""
 
-    def finish(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:
-        """What `pullback` gives if the loss alone has cotangents, the weights times `by`."""
+    def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
+        """`measure`, and what `pullback` gives if the weights are the loss's cotangents."""
+
+    def from_held(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:
+        """The gradients that one which was `found` ahead stood in for, times `by`."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,9 @@ class Logits:
             gradients["logits"] = engine.gradient(objective, wide, row, wide["logits"].dtype)
         return gradients
 
+    def held_for(self, arrays: Arrays, wanted: Names) -> Names:
+        return wanted
+
     def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
         engine, objective, wide, row = job
         dtype = wide["logits"].dtype
@@ -94,5 +99,5 @@ class Logits:
         options = self.pullback(job, measured, {"loss": weights}, wanted - {"logits"})
         return measured, options | ({"logits": gradient} if "logits" in wanted else {})
 
-    def finish(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:
-        return {name: scaled(found[name], by) for name in wanted}
+    def from_held(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:
+        return {}

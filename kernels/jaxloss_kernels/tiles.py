@@ -102,7 +102,8 @@ class Fold(NamedTuple):
     `rescale(summary, shift, row, math)` restates sums for a shift no lower than their own. It is
     None where the terms do not depend on the shift. A shift over no class is `lowest(dtype)`.
     `at_label` gives terms that are nonzero in the label's column alone. They are picked, not
-    reduced.
+    reduced. `chained(tile, shift, total)` gives a whole row's sums from reductions that each feed
+    the next, which a back end may prefer.
     """
 
     name: str  # in profiles; folds with different terms have different names
@@ -111,6 +112,7 @@ class Fold(NamedTuple):
     rescale: Callable[[Summary, Array, Row, Math], Sums] | None = None
     at_label: Callable[[Tile], Sums] | None = None
     shortcut: Shortcut | None = None
+    chained: Callable[[Tile, Any, Callable[[Array], Array]], Sums] | None = None
 
 
 class Write(NamedTuple):
@@ -139,6 +141,10 @@ class Backend(Protocol):
     def one_pass(self) -> bool:
         """Whether reading a row once for its value and its gradient pays."""
 
+    @property
+    def widest_fused_row(self) -> int:
+        """Up to which the compiler makes one kernel of successive passes, or 0."""
+
     def pick(self, fold: Fold, operands: Operands) -> Sums:
         """Evaluate `fold.at_label`, giving 0 where the label lies in another piece."""
 
@@ -152,6 +158,12 @@ class Backend(Protocol):
         self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
     ) -> tuple[Summary, Array]:
         """Reduce each row and then map it, reading it once where it can be held."""
+
+
+def fuses_rows(backend: Backend, logits: Array) -> bool:
+    """Whether folding these again costs no further read."""
+    width = logits.shape[-1]
+    return not jax.export.is_symbolic_dim(width) and 0 < width <= backend.widest_fused_row
 
 
 def lowest(dtype: DTypeLike) -> float:

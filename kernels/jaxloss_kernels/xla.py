@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss_kernels.operands import logits_of
+from jaxloss_kernels.rounding import pinned
 from jaxloss_kernels.tiles import (
     Fold,
     Math,
@@ -18,9 +20,6 @@ from jaxloss_kernels.tiles import (
     Write,
     lowest,
 )
-
-# Before this release a CPU drops barriers ahead of fusion, the one at the start of a call too.
-BARRIERS_HOLD = jax.__version_info__ >= (0, 11)
 
 
 def oriented(operands: Operands, axis: int) -> Operands:
@@ -42,29 +41,6 @@ def per_row(values: Array, axis: int) -> Array:
     return jnp.expand_dims(values, axis) if values.ndim else values
 
 
-def unfused(logits: Array) -> Array:
-    """Keeps the product that made a logit from being fused, unrounded, with a subtraction."""
-    return logits if BARRIERS_HOLD else jnp.where(logits == 0, 0, logits)
-
-
-def label_terms(fold: Fold, operands: Operands, axis: int) -> Sums:
-    """Evaluates `fold.at_label` on oriented operands; 0 where the label lies in another piece."""
-    if fold.at_label is None or operands.label is None:
-        return {}
-    inside = jnp.clip(operands.label, 0, operands.wide["logits"].shape[axis] - 1)
-    column = jnp.expand_dims(inside, axis)
-
-    def pick(values: Array) -> Array:
-        if values.shape[axis] == 1:
-            return values
-        return jnp.take_along_axis(values, column, axis, mode="promise_in_bounds")
-
-    tile = whole_tile(operands, Math(), axis)._replace(wide=jax.tree.map(pick, operands.wide))
-    terms = fold.at_label(tile._replace(column=column, is_label=True))
-    held = inside == operands.label
-    return {name: jnp.where(held, unfused(term.squeeze(axis)), 0.0) for name, term in terms.items()}
-
-
 @dataclass(frozen=True)
 class XlaBackend:
     """Plain `jnp`, which XLA fuses well on accelerators."""
@@ -73,12 +49,41 @@ class XlaBackend:
     math: Math = Math()  # noqa: RUF009 (it is immutable)
 
     on_cpu = one_pass = False
+    widest_fused_row = 0
+
+    def pinned(self, logits: Array) -> Array:
+        """The same bits in every pass."""
+        return pinned(logits)
+
+    def tile(self, operands: Operands, math: Math) -> Tile:
+        logits = jax.tree.map(self.pinned, logits_of(operands))
+        operands = oriented(operands._replace(wide=operands.wide | logits), self.axis)
+        return whole_tile(operands, math, self.axis)
 
     def pick(self, fold: Fold, operands: Operands) -> Sums:
-        return label_terms(fold, oriented(operands, self.axis), self.axis)
+        return self.label_terms(fold, oriented(operands, self.axis))
+
+    def label_terms(self, fold: Fold, operands: Operands) -> Sums:
+        """`pick`, for oriented operands."""
+        if fold.at_label is None or operands.label is None:
+            return {}
+        inside = jnp.clip(operands.label, 0, operands.wide["logits"].shape[self.axis] - 1)
+        column = jnp.expand_dims(inside, self.axis)
+
+        def pick(values: Array) -> Array:
+            if values.shape[self.axis] == 1:
+                return values
+            return jnp.take_along_axis(values, column, self.axis, mode="promise_in_bounds")
+
+        wide = jax.tree.map(pick, operands.wide)
+        wide["logits"] = self.pinned(wide["logits"])
+        tile = whole_tile(operands, Math(), self.axis)
+        terms = fold.at_label(tile._replace(wide=wide, column=column, is_label=True))
+        held = inside == operands.label
+        return {name: jnp.where(held, x.squeeze(self.axis), 0.0) for name, x in terms.items()}
 
     def fold(self, fold: Fold, operands: Operands) -> Summary:
-        tile, shift = whole_tile(oriented(operands, self.axis), self.math, self.axis), None
+        tile, shift = self.tile(operands, self.math), None
         if fold.peak is not None:
             peak = fold.peak(tile)
             shift = peak.max(self.axis, initial=lowest(peak.dtype))
@@ -86,7 +91,7 @@ class XlaBackend:
         return Summary(shift, {name: x.sum(self.axis, x.dtype) for name, x in terms.items()})
 
     def write(self, write: Write, operands: Operands) -> Array:
-        values = write.values(whole_tile(oriented(operands, self.axis), self.math, self.axis))
+        values = write.values(self.tile(operands, self.math))
         return jnp.moveaxis(values.astype(write.dtype), self.axis, -1)
 
     def fold_and_write(

@@ -8,7 +8,7 @@ from helpers import assert_close, normal
 
 import jaxloss
 
-pytestmark = pytest.mark.smoke
+pytestmark = [pytest.mark.smoke, pytest.mark.usefixtures("each_form")]
 
 each_shape = pytest.mark.parametrize("shape", [(16, 200), (64, 200), (128, 1024)], ids=str)
 each_type = pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])

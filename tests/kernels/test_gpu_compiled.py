@@ -26,8 +26,8 @@ def on_hardware(probe):
     return functools.partial(probe.run, GpuBackend())
 
 
-def lower(probe, **jit_options):
-    traced = jax.jit(on_hardware(probe), **jit_options).trace(probe.operand_types())
+def lower(probe):
+    traced = jax.jit(on_hardware(probe)).trace(probe.operand_types())
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -43,13 +43,6 @@ def test_lowering_rejects_too_much_shared_memory():
         pytest.raises(ValueError, match="shared memory"),
     ):
         lower(Probe(8, 131072))
-
-
-@pytest.mark.filterwarnings("ignore:Some donated buffers")
-@pytest.mark.parametrize("donated", [(), (0,)])
-def test_overwrites_its_operand_only_if_donated(donated):
-    text = lower(Probe(64, 4096), donate_argnums=donated)
-    assert ("stablehlo.output_operand_alias<" in text) == bool(donated)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,9 @@ def test_matches_plain_jnp(regime, capfd, monkeypatch):
     ("kind", "shape", "expected"),
     [
         ("softmax", (4096, 131072), True),
-        ("head", (16384, 50257), True),
+        ("cross_entropy", (16384, 50257), True),
+        ("softmax", (65536, 16384), False),
+        ("distillation", (16384, 50257), False),
         ("softmax", (32, 131072), False),
         ("cross_entropy", (2**26, 7), False),
     ],

@@ -151,6 +151,7 @@ def compile_for_eight_h100s(data, model, options):
     return collectives_in(compiled), parts
 
 
+@pytest.mark.cuda_compiler
 @needs_compiler
 @pytest.mark.parametrize(
     ("data", "model", "options"),

@@ -325,6 +325,30 @@ class TestVmap:
             )
             np.testing.assert_allclose(jax.jit(jax.grad(loss))(*placed), expected, atol=1e-5)
 
+    @pytest.mark.parametrize("sizes", [{"data": 8, "model": 1}, {"data": 2, "model": 4}], ids=str)
+    def test_a_mapped_axis_on_an_explicit_mesh_axis_becomes_rows(self, sizes):
+        specs = jax.P("data"), jax.P(None, "model"), jax.P("data")
+        inputs = head_inputs((16, 300), 40, ignored=0.3)
+        hidden, head, labels = inputs.values()
+
+        def whole(h, w, y):
+            return plain(h, w, y, None, reduction="sum")
+
+        def parts(h, w, y):
+            return jax.vmap(lambda h, y: whole(h, w, y))(h, y).sum()
+
+        with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, **sizes)):
+            found = jax.jit(jax.grad(parts, (0, 1)))(*jax.device_put((hidden, head, labels), specs))
+            shapes = (16, 2048, FEATURES), (FEATURES, 50_304), (16, 2048)
+            large = [
+                jax.ShapeDtypeStruct(shape, dtype, sharding=spec)
+                for shape, dtype, spec in zip(shapes, "ffi", specs, strict=True)
+            ]
+            one_call, mapped_call = (temporary_bytes(trained(f), *large) for f in (whole, parts))
+        pull = expect("linear_cross_entropy", **inputs, reduction="sum")[1]
+        assert_gradients_close(dict(zip(("hidden", "head"), found, strict=True)), pull(1.0), inputs)
+        assert mapped_call <= 1.2 * one_call
+
     def test_on_auto_axes_no_element_gets_a_head_gradient(self):
         with jax.set_mesh(make_mesh()):
             whole, parts = (temporary_bytes(trained(f), *operands(2048)) for f in (plain, mapped))

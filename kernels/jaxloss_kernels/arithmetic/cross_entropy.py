@@ -126,7 +126,7 @@ class CrossEntropy:
     def _totals(self, summary: Summary, row: Row, math: Math) -> Totals:
         sums = summary.sums
         if self.dense:
-            beyond = total_beyond_one(summary)
+            beyond = settle(total_beyond_one(summary), summary, empty=0.0)
             log_total = math.log1p(beyond)
             miss = beyond / (1 + beyond)
             loss = sums["mass"] * log_total - tempered(sums["fit"], row, math)

@@ -143,9 +143,9 @@ def normalizer_fold(lead: Lead) -> Fold:
 
 
 def total_beyond_one(summary: Summary) -> Array:
-    """The sum of exponentials less 1: 0 for a row with no class, NaN for one that holds +inf."""
+    """The sum of exponentials less 1, or 0 for a row with no class."""
     beyond = summary.sums["rest"] + (summary.sums["ties"] - 1)
-    return settle(beyond, summary, empty=0.0)
+    return jnp.where(beyond < -0.5, 0.0, beyond)
 
 
 def settle(value: Array, summary: Summary, empty: float) -> Array:

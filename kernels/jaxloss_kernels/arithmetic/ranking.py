@@ -10,6 +10,7 @@ from jaxloss_kernels.arithmetic.normalizer import (
     gap,
     logits,
     shift_of,
+    total_beyond_one,
     widened,
 )
 from jaxloss_kernels.arithmetic.objective import FoldClasses
@@ -58,9 +59,8 @@ def prediction_and_entropy(fold_classes: FoldClasses, row: Row) -> Row:
         return {"moment": moment, **exponential_terms(tile, x, top, exponential, "maximum")}
 
     fold = Fold("entropy", terms, lambda tile: _first_maximum_key(tile, logits(tile)))
-    key, sums = fold_classes(fold, {**row, "top": shift}, only="logits")
-    beyond = sums["rest"] + (sums["ties"] - 1)
-    beyond = jnp.where(beyond < 0, 0, beyond)
+    key, sums = summary = fold_classes(fold, {**row, "top": shift}, only="logits")
+    beyond = total_beyond_one(summary)
     mean_gap = sums["moment"] / (1 + beyond)
     return {"prediction": _index_of(key), "top": shift, "beyond": beyond, "mean_gap": mean_gap}
 

@@ -1,5 +1,7 @@
 """Softmax and log-softmax, and their pullbacks, as fold-then-write passes."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -41,9 +43,21 @@ def normalized(tile: Tile) -> Array:
     return gap - tile.row["log_total"]
 
 
+def _chained(tile: Tile, shift: Array, total: Callable[[Array], Array]) -> Sums:
+    """The maxima share the one term that is kept out of the sum."""
+    gap = logits(tile) - tile.math.finite(shift)
+    leads = tile.math.at_least(gap, 0)
+    rest = total(tile.math.exp(gap) - leads * (1 / jnp.maximum(total(leads), 1)))
+    return {"rest": rest, "ties": jnp.ones_like(rest)}
+
+
 def forward(logarithmic: bool, dtype: DTypeLike) -> tuple[Fold, Prepare, Write]:
     """Reads `logits` and `where`."""
-    fold = normalizer_fold("maximum" if logarithmic else None)
+    fold = (
+        normalizer_fold("maximum")._replace(chained=_chained)
+        if logarithmic
+        else normalizer_fold(None)
+    )
     write = Write(normalized, dtype, "logits", None if logarithmic else normalized)
     return fold, normalizer, write
 
@@ -90,5 +104,5 @@ def backward(logarithmic: bool, dtype: DTypeLike) -> tuple[Fold, Prepare, Write]
     def unguarded_gradient(tile: Tile) -> Array:
         return normalized(tile) * (widened(tile, "cotangent") - tile.row["pull"])
 
-    write = Write(gradient, dtype, "cotangent", None if logarithmic else unguarded_gradient)
+    write = Write(gradient, dtype, None, None if logarithmic else unguarded_gradient)
     return Fold("pullback", terms, shortcut=shortcut), prepare, write

@@ -19,6 +19,7 @@ from jax import Array, lax
 
 from jaxloss_kernels.cpu.math import exp_for_bfloat16, to_bfloat16, without_selects
 from jaxloss_kernels.operands import Wide, logits_of, presence, without_mask
+from jaxloss_kernels.rounding import unfused
 from jaxloss_kernels.tiles import (
     Fold,
     Math,
@@ -30,18 +31,12 @@ from jaxloss_kernels.tiles import (
     Write,
     accumulator_type,
 )
-from jaxloss_kernels.xla import (
-    BARRIERS_HOLD,
-    XlaBackend,
-    label_terms,
-    oriented,
-    per_row,
-    unfused,
-    whole_tile,
-)
+from jaxloss_kernels.xla import XlaBackend, oriented, per_row, whole_tile
 
 Result = TypeVar("Result")
 
+# Before this release a CPU drops barriers ahead of fusion, the one at the start of a call too.
+BARRIERS_HOLD = jax.__version_info__ >= (0, 11)
 # Below this many elements XLA does not use those passes, and selects are cheaper.
 FEWEST_ELEMENTS = 4096
 # A reduction over a wider row than this takes ten times as long, unless it is done in windows.
@@ -60,27 +55,31 @@ class CpuBackend(XlaBackend):
 
     on_cpu = True
 
+    def pinned(self, logits: Array) -> Array:
+        """They have passed a barrier."""
+        return logits if BARRIERS_HOLD else unfused(logits)
+
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         logits = operands.wide["logits"]
         if _is_small(logits) or logits.shape[-1] > MOST_CLASSES:
-            return super().fold(fold, _unfused(operands))
+            return super().fold(fold, operands)
         operands = self._masked_once(oriented(operands, self.axis))
         if fold.shortcut is None or not self.whole_rows or logits.size < FEWEST_FOR_SHORTCUTS:
             return self._reduce(fold, operands)
         terms, holds, stand_in = fold.shortcut
-        shift = None if stand_in is None else label_terms(fold, operands, self.axis)[stand_in]
+        shift = None if stand_in is None else self.label_terms(fold, operands)[stand_in]
         attempt = self._reduce(Fold(fold.name, terms), operands, shift)
         return _unless(holds(attempt, operands.row), attempt, lambda: self._reduce(fold, operands))
 
     def write(self, write: Write, operands: Operands) -> Array:
-        logits, operands = operands.wide["logits"], _unfused(operands)
+        logits = operands.wide["logits"]
         if _is_small(logits):
             return super().write(write, operands)
         # Keeps per-row arithmetic from being redone for every element.
         operands = operands._replace(row=lax.optimization_barrier(operands.row))
         if write.dtype != jnp.bfloat16 or logits.dtype == jnp.float64:
             return super().write(write, operands)
-        tile = whole_tile(oriented(operands, self.axis), Math(exp=exp_for_bfloat16), self.axis)
+        tile = self.tile(operands, Math(exp=exp_for_bfloat16))
         return jnp.moveaxis(to_bfloat16(write.values(tile)), self.axis, -1)
 
     def fold_and_write(
@@ -99,10 +98,11 @@ class CpuBackend(XlaBackend):
             return jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, -1), wide)
 
         def chain(fold: Fold, write: Write, link: Callable[[Any], Any]) -> tuple[Summary, Array]:
-            plain = XlaBackend(self.axis)
-            summary = plain.fold(fold, operands._replace(wide=classes_last(wide)))
-            linked, row = link((wide, prepare(summary, operands.row, plain.math)))
-            result = plain.write(write, Operands(classes_last(linked), row, operands.label))
+            summary = XlaBackend.fold(self, fold, operands._replace(wide=classes_last(wide)))
+            linked, row = link((wide, prepare(summary, operands.row, self.math)))
+            result = XlaBackend.write(
+                self, write, Operands(classes_last(linked), row, operands.label)
+            )
             return summary, jnp.moveaxis(result, -1, self.axis)
 
         quick = fold if fold.shortcut is None else Fold(fold.name, fold.shortcut.terms)
@@ -166,11 +166,6 @@ class CpuBackend(XlaBackend):
             values = lax.reduce_window(values, identity, combine, window, window, padding)
             values = lax.optimization_barrier(values)
         return lax.reduce(values, np.array(identity, values.dtype), combine, (axis,))
-
-
-def _unfused(operands: Operands) -> Operands:
-    guarded = jax.tree.map(unfused, logits_of(operands))
-    return operands._replace(wide=operands.wide | guarded)
 
 
 def _unless(held: Array, attempt: Result, redo: Callable[[], Result]) -> Result:

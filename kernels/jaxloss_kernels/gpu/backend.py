@@ -10,4 +10,4 @@ class GpuBackend(KernelBackend):
         # Mosaic is slow to import, and old versions of JAX lack parts of it.
         from jaxloss_kernels.gpu.launch import launch
 
-        return launch(row_pass, operands, self.interpret)
+        return launch(row_pass, operands, self.interpret, self.in_place)

@@ -1,6 +1,5 @@
 """From a row_pass and its operands to one Pallas kernel call."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,6 @@ from jaxloss_kernels.gpu.plan import ThreadPlan, ThreadWork, ceil_div, plan_thre
 from jaxloss_kernels.gpu.support import compute_capability
 from jaxloss_kernels.gpu.threads import WARPGROUP, Ref
 from jaxloss_kernels.gpu.unvarying import unvarying
-from jaxloss_kernels.pallas.donation import knowing_donation
 from jaxloss_kernels.pallas.row_pass import (
     PassResults,
     RowPass,
@@ -26,17 +24,6 @@ from jaxloss_kernels.pallas.row_pass import (
     survey,
 )
 from jaxloss_kernels.tiles import Operands
-
-
-def launch(row_pass: RowPass, operands: Operands, interpret: bool) -> PassResults:
-    """The row summaries if the pass folds, and the result if it writes."""
-    operands = unvarying(operands)
-    replaced = replaced_operand(row_pass, operands)
-    call = functools.partial(_call, row_pass, interpret)
-    if replaced is None or interpret:
-        # The interpreter always works in place, since that is where threads could race.
-        return call(operands, replaced is not None)
-    return knowing_donation(call, operands, replaced)
 
 
 def _plan(row_pass: RowPass, operands: Operands, operations: int) -> ThreadPlan:
@@ -73,7 +60,11 @@ def _mesh(row_pass: RowPass, plan: ThreadPlan, rows: int, interpret: bool) -> di
     }
 
 
-def _call(row_pass: RowPass, interpret: bool, operands: Operands, in_place: bool) -> PassResults:
+def launch(row_pass: RowPass, operands: Operands, interpret: bool, in_place: bool) -> PassResults:
+    """The row summaries if the pass folds, and the result if it writes."""
+    operands = unvarying(operands)
+    # The interpreter always works in place, since that is where threads could race.
+    in_place = (in_place or interpret) and replaced_operand(row_pass, operands) is not None
     summary_type, operations = survey(row_pass, operands)
     plan, shape = _plan(row_pass, operands, operations), operands.wide["logits"].shape
     threads = InterpretedThreads(plan) if interpret else HardwareThreads(plan)

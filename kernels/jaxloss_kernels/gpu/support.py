@@ -11,8 +11,12 @@ _DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
 _MOST_ROWS = 2**30
 _MOST_CLASSES = 2**28
 
-_TIMED_KINDS = ("softmax", "log_softmax", "cross_entropy", "distillation", "head")
-_TIMED_WIDTHS = range(47, 262144 + 1)
+# Up to 16384 classes, XLA makes one kernel of a softmax, and fuses its neighbours into it.
+_WINNING_WIDTHS = {
+    "softmax": range(16385, 262145),
+    "log_softmax": range(16385, 262145),
+    "cross_entropy": range(1000, 262145),
+}
 _TIMED_SIZE = 2**27  # elements; far smaller calls are bound by the cost of a launch
 
 
@@ -40,5 +44,5 @@ def refusal(logits: jax.ShapeDtypeStruct) -> str | None:
 
 
 def is_faster(kind: str, logits: jax.ShapeDtypeStruct) -> bool:
-    """Whether the kernel was measured faster than the XLA back end, on an H100, on such calls."""
-    return kind in _TIMED_KINDS and logits.shape[-1] in _TIMED_WIDTHS and logits.size >= _TIMED_SIZE
+    """Whether an H100 ran such calls on stored logits faster than XLA ran them or plain JAX's."""
+    return logits.shape[-1] in _WINNING_WIDTHS.get(kind, ()) and logits.size >= _TIMED_SIZE

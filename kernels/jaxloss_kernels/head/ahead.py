@@ -4,6 +4,7 @@ A chunk's logits serve its value and its gradients, which makes three matmuls. W
 backward pass is those gradients in float32 or, for a small bfloat16 batch, that of the logits.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,11 @@ from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head.backward import add_at, tiles_outside
 from jaxloss_kernels.head.bits import from_bits, to_bits
 from jaxloss_kernels.head.chunks import Chunks
+from jaxloss_kernels.head.plan import ACCELERATOR_ROWS
 from jaxloss_kernels.head.projection import ClassTile, scan_tiles
 from jaxloss_kernels.head.sweep import Setup, Sweep
 from jaxloss_kernels.product import scaled
+from jaxloss_kernels.sizes import even_parts
 from jaxloss_kernels.source import Arrays, Names
 
 
@@ -33,13 +36,12 @@ def chunks_outside(
     With `held`, the logits' gradient is written there, and its two matmuls are left for later.
     """
     engine, objective, arrays, _ = setup.job
-    wanted = wanted if held is None else wanted - {"hidden", "head"}
     student, chunks, axes = setup.student, setup.chunks(), setup.class_axes(wanted)
     one_pass = engine.backend.one_pass and objective.single_fold() is not None
     one_pass &= setup.plan.classes == student.classes and setup.operand_type != jnp.float16
 
     def chunk_step(totals: Arrays, index: Array) -> tuple[Arrays, Any]:
-        hidden, row, weight = chunks.take((setup.hidden, setup.job.row, weights), index)
+        hidden, row, weight = chunks.take_any((setup.hidden, setup.job.row, weights), index)
         sweep, live, gradient = Sweep(setup, hidden), weight != 0, None
         states = _only_rows(live, hidden["logits"])
         if one_pass:
@@ -54,7 +56,9 @@ def chunks_outside(
 
         def tile_step(sums: Arrays, tile: ClassTile) -> tuple[Arrays, None]:
             parts = sweep.parts(states, tile, tile.view(row), wanted, gradient)
-            found = {n: add_at(sums[n], parts[n], tile.start, axes.get(n, 0)) for n in wanted}
+            found = {
+                n: add_at(sums[n], parts[n], tile.start, axes.get(n, 0)) for n in sorted(wanted)
+            }
             if held is not None:
                 piece, corner = to_bits(parts["logits"]), _corner(chunks, index, tile)
                 found["logits"] = lax.dynamic_update_slice(sums["logits"], piece, corner)
@@ -72,12 +76,21 @@ def chunks_outside(
         totals["logits"] = to_bits(held)
     totals, stacked = chunks.scan(chunk_step, totals)
     measured, own = chunks.restore(stacked)
+    if held is not None:
+        # Another program may read it, with another plan.
+        own["held_first"] = (chunks.counted | (not chunks.reordered)).astype(jnp.int32)
     return measured, totals | own
 
 
 def from_held(setup: Setup, held: Arrays, by: Array, wanted: Names) -> Arrays:
     """The gradients of the hidden states and the head, from what `chunks_outside` held instead."""
-    chunks, student = setup.chunks(), setup.student
+    first, size, student = held["held_first"] != 0, setup.plan.rows, setup.student
+    if not setup.job.engine.backend.on_cpu:
+        size = max(size, even_parts(first.size, ACCELERATOR_ROWS, 16))
+        if size == first.size:
+            # Nothing is added to these matmuls' results, so no float32 copy of them need exist.
+            student = replace(student, dtype=setup.operand_type)
+    chunks = Chunks(first, size, reordered=True)
     row = setup.job.row | {"live": held["live"]}
 
     def parts_of(tile: ClassTile, index: Array) -> Arrays:
@@ -91,7 +104,7 @@ def from_held(setup: Setup, held: Arrays, by: Array, wanted: Names) -> Arrays:
         states = _only_rows(seen["live"] != 0, states)
         return student.gradients(states, tile, seen, from_bits(gradient), wanted)
 
-    types = {name: setup.job.arrays[name].dtype for name in wanted}
+    types = {name: setup.job.arrays[name].dtype for name in sorted(wanted)}
     gradients = tiles_outside(setup, chunks, parts_of, types, partial(scaled, cotangent=by))
     if "hidden" in wanted:
         gradients["hidden"] = _only_rows(row["live"] != 0, gradients["hidden"])

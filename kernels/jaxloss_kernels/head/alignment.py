@@ -7,9 +7,12 @@ from jaxloss_kernels.source import Arrays, Job
 
 ALIGNED_CLASSES = 8
 PADDED_CLASSES = 64  # a whole cache line, for no more work
+FEWEST_PADDED_CLASSES = 256  # a narrower matmul is bound by reading the hidden states
 
 
 def aligned(classes: int) -> int:
+    if classes < FEWEST_PADDED_CLASSES:
+        return classes
     return classes + -classes % PADDED_CLASSES if classes % ALIGNED_CLASSES else classes
 
 

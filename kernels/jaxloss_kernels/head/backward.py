@@ -21,6 +21,7 @@ from jaxloss_kernels.tiles import Row
 
 
 def add_at(total: Array, part: Array, start: Array | int, axis: int) -> Array:
+    part = part.astype(total.dtype)
     if part.shape == total.shape:
         return total + part
     held = lax.dynamic_slice_in_dim(total, start, part.shape[axis], axis)
@@ -79,5 +80,5 @@ def pullback(setup: Setup, measured: Measured, cotangents: Row, wanted: Names) -
         return Sweep(setup, hidden).parts(hidden["logits"], tile, seen, wanted)
 
     return tiles_outside(
-        setup, chunks, parts_of, {name: (arrays | row)[name].dtype for name in wanted}
+        setup, chunks, parts_of, {name: (arrays | row)[name].dtype for name in sorted(wanted)}
     )

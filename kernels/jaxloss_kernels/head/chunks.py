@@ -20,10 +20,12 @@ class Chunks:
     Rows may have several axes if they are one chunk.
     """
 
-    def __init__(self, counted: Array, size: int) -> None:
+    def __init__(self, counted: Array, size: int, reordered: bool = False) -> None:
+        """One chunk keeps the rows' order, unless it is to be `reordered` as several would be."""
         self.count = 1 if counted.size == size else -(-counted.size // size)
         self.counted, self.size = counted, size if self.count > 1 else counted.shape[0]
-        if self.count > 1:
+        self.reordered = reordered or self.count > 1
+        if self.reordered:
             self.slot = jnp.cumsum(counted, dtype=jnp.int32) - 1
             self.used = self.slot[-1] + 1
             self.order = _counted_first(counted, self.slot)
@@ -35,7 +37,7 @@ class Chunks:
     @jax.named_scope("take_chunk")
     def take(self, tree: Any, index: Array | int) -> Any:
         """One chunk of each leaf. Empty slots are zero."""
-        if self.count == 1:
+        if not self.reordered:
             return jax.tree.map(lambda x: _keep(self.counted, x) if x.ndim else x, tree)
         place = self.start(index) + jnp.arange(self.size, dtype=jnp.int32)
         filled = (place >= index * self.size) & (place < self.used)
@@ -47,13 +49,17 @@ class Chunks:
 
         return jax.tree.map(lambda x: taken(x) if x.ndim else x, tree)
 
+    def take_any(self, tree: Any, index: Array | int) -> Any:
+        """`take`, but empty slots may hold anything, which saves copying a batch of one chunk."""
+        return self.take(tree, index) if self.reordered else tree
+
     @jax.named_scope("restore_rows")
     def restore(self, stacked: Any) -> Any:
         """From `[count, size, ...]` back to the rows' order, with zeros in uncounted rows."""
 
         def rows_of(x: Array) -> Array:
             x = x.reshape(self.count * self.size, *x.shape[2:])
-            if self.count > 1:
+            if self.reordered:
                 slid = jnp.where(self.slot >= len(x) - self.size, len(x) - len(self.slot), 0)
                 x = _gather(x, jnp.maximum(self.slot + slid, 0))
             return _keep(self.counted, x)

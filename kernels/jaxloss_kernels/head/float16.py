@@ -5,7 +5,7 @@ the subnormal numbers. Gains are powers of two, and so round nothing.
 """
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxloss_kernels.tiles import Row
 
@@ -15,8 +15,15 @@ LARGEST_GAIN_EXPONENT = 60  # of a row with next to no gradient; float32 must ho
 
 def float16_gain(bound: Array) -> Array:
     """The largest power of two that keeps values up to `bound` in range."""
-    room = jnp.minimum(PEAK_EXPONENT - jnp.frexp(bound)[1], LARGEST_GAIN_EXPONENT)
-    return jnp.ldexp(jnp.ones_like(bound), jnp.where(bound == 0, LARGEST_GAIN_EXPONENT, room))
+    # By its bits, since `jnp.ldexp` loses track of the mesh axes that its result varies over.
+    info = jnp.finfo(jnp.float32)
+    bits = lax.bitcast_convert_type(
+        jnp.where(bound < jnp.inf, abs(bound), 1).astype(jnp.float32), jnp.int32
+    )
+    above = (bits >> info.nmant) + info.minexp  # the exponent of the next power of two
+    room = jnp.minimum(PEAK_EXPONENT - above, LARGEST_GAIN_EXPONENT)
+    gain = lax.bitcast_convert_type((room + 1 - info.minexp) << info.nmant, jnp.float32)
+    return gain.astype(bound.dtype)
 
 
 def gain_of(row: Row) -> Array:

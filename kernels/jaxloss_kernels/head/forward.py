@@ -17,7 +17,7 @@ def measure(setup: Setup) -> Measured:
     job, chunks = setup.job, setup.chunks()
 
     def step(_: None, index: Array) -> tuple[None, Measured]:
-        hidden, row = chunks.take((setup.hidden, job.row), index)
+        hidden, row = chunks.take_any((setup.hidden, job.row), index)
         return None, job.objective.measure(Sweep(setup, hidden).fold, row)
 
     return chunks.restore(chunks.scan(step, None)[1])

@@ -1,9 +1,9 @@
 """How large the fused head's tiles are."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.export import is_symbolic_dim
 
 from jaxloss_kernels.sizes import even_parts
 
@@ -17,11 +17,17 @@ CPU_THIN_HEAD = 512
 ACCELERATOR_ROWS = 4096
 ACCELERATOR_LOGITS = 2**29  # held at once, unless memory is to be saved
 ACCELERATOR_SMALL_TILE = 16384
+# With fewer rows, a chunk's matmuls no longer hide its reads and writes of the head's size.
+FEWEST_ROWS = {"value": 512, "frozen head": 1024, "held logits": 1024, "gradients": 2048}
+SMALL_CHUNK_LOGITS = 2**26
 # Chunks are the unit in which dropped rows are skipped, so even a small batch gets a few. Each one
 # reads the head again, and adds to its gradient unless it is frozen.
 FEWEST_CHUNKS, SMALLEST_CHUNK, SMALLEST_FROZEN_CHUNK = 7, 512, 256
 # JAX's second derivatives hold about 17 arrays of a chunk's logits.
 PLAIN_ROWS, PLAIN_LOGITS = 192, 2**18
+
+
+Work = Literal["value", "frozen head", "held logits", "gradients"]
 
 
 class TilePlan(NamedTuple):
@@ -30,26 +36,33 @@ class TilePlan(NamedTuple):
     keep: bool  # whether a chunk's logits are kept for its later passes, or made again
 
 
-def plan_tiles(
-    rows: int, state_bytes: int, classes: int, *, on_cpu: bool, strategy: str, frozen: bool
+def plan_for_cpu(rows: int, state_bytes: int, classes: int, strategy: str, work: Work) -> TilePlan:
+    """`state_bytes` is the size of one hidden state."""
+    keep, frozen = strategy != "memory", work == "frozen head"
+    chunk = min(CPU_ROWS, max(-(-rows // FEWEST_CHUNKS), SMALLEST_CHUNK))
+    # Tiles decide the order of a row's sum, so they must not depend on what is trained.
+    cached = keep and even_parts(rows, chunk, 16) * classes <= CPU_CACHED_LOGITS
+    if frozen and not cached:
+        # The kept float32 logits then take less room than the head.
+        chunk = min(chunk, max(state_bytes // 8, SMALLEST_FROZEN_CHUNK))
+    keep &= cached or strategy == "speed" or frozen or state_bytes >= CPU_THIN_HEAD
+    tile = classes if cached else even_parts(classes, CPU_CLASSES, 16)
+    return TilePlan(even_parts(rows, chunk, 16), tile, keep)
+
+
+def plan_for_accelerator(
+    rows: int, features: int, classes: int, strategy: str, work: Work
 ) -> TilePlan:
-    """`state_bytes` is the size of one hidden state. A `frozen` head gets no gradient."""
-    keep = strategy != "memory"
-    if on_cpu:
-        chunk = min(CPU_ROWS, max(-(-rows // FEWEST_CHUNKS), SMALLEST_CHUNK))
-        # Tiles decide the order of a row's sum, so they must not depend on what is trained.
-        cached = keep and even_parts(rows, chunk, 16) * classes <= CPU_CACHED_LOGITS
-        if frozen and not cached:
-            # The kept float32 logits then take less room than the head.
-            chunk = min(chunk, max(state_bytes // 8, SMALLEST_FROZEN_CHUNK))
-        keep &= cached or strategy == "speed" or frozen or state_bytes >= CPU_THIN_HEAD
-        tile = classes if cached else even_parts(classes, CPU_CLASSES, 16)
-        return TilePlan(even_parts(rows, chunk, 16), tile, keep)
-    if keep:
-        chunk, tile = min(ACCELERATOR_ROWS, max(ACCELERATOR_LOGITS // classes, 128)), classes
-    else:
-        chunk, tile = ACCELERATOR_ROWS, ACCELERATOR_SMALL_TILE
-    return TilePlan(even_parts(rows, chunk, 16), even_parts(classes, tile, 128), keep)
+    if strategy == "memory":
+        tile = even_parts(classes, ACCELERATOR_SMALL_TILE, 128)
+        return TilePlan(even_parts(rows, ACCELERATOR_ROWS, 16), tile, keep=False)
+    # In bytes a class, the unfused formula takes 6 for each row, and so does a chunk. With what is
+    # kept beside it, a chunk should stay within 0.7 of that formula.
+    beside = {"held logits": 2 * rows, "gradients": 4 * features}.get(work, 0)
+    room = 0 if work == "value" else int(0.7 * rows - beside / 6)
+    chunk = max(room, FEWEST_ROWS[work], SMALL_CHUNK_LOGITS // classes)
+    chunk = min(chunk, ACCELERATOR_ROWS, max(ACCELERATOR_LOGITS // classes, 128))
+    return TilePlan(even_parts(rows, chunk, 16), classes, keep=True)
 
 
 def plain_chunk(rows: int, classes: int) -> int:
@@ -57,10 +70,12 @@ def plain_chunk(rows: int, classes: int) -> int:
     return even_parts(rows, max(PLAIN_ROWS, PLAIN_LOGITS // classes), 16)
 
 
-def holds_logits(rows: int, features: int, operands: DTypeLike) -> bool:
+def holds_logits(rows: int, features: int, operands: set[jnp.dtype]) -> bool:
     """Whether to hold the logits' gradient, as the head's would outgrow the unfused logits.
 
     A float32 head's gradient is summed where it ends up, so holding more would only add to it.
     Float16 would need each row's gain held too.
     """
-    return operands == jnp.bfloat16 and 0 < rows <= features + features // 16
+    if operands != {jnp.dtype(jnp.bfloat16)} or is_symbolic_dim(rows):
+        return False
+    return 0 < rows <= features + features // 16

@@ -1,5 +1,6 @@
 """The fused head as a source of logits."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,13 +13,14 @@ from jaxloss_kernels.head import ahead, backward, forward
 from jaxloss_kernels.head.alignment import aligned, cropped, pad_classes
 from jaxloss_kernels.head.plan import (
     SMALLEST_CHUNK,
+    Work,
     holds_logits,
     plain_chunk,
-    plan_tiles,
+    plan_for_accelerator,
+    plan_for_cpu,
 )
 from jaxloss_kernels.head.projection import Projection
 from jaxloss_kernels.head.sweep import Setup
-from jaxloss_kernels.product import scaled
 from jaxloss_kernels.source import Arrays, Job, Names
 from jaxloss_kernels.tiles import Row, accumulator_type
 
@@ -53,7 +55,7 @@ class Head:
         axes = {name: int(name not in self.transposed) for name in heads}
         return pad_classes(job, axes | {f"{prefix}bias": 0 for prefix in PREFIXES.values()})
 
-    def _set_up(self, job: Job, frozen: bool = False) -> Setup:
+    def _set_up(self, job: Job, work: Work = "gradients") -> Setup:
         arrays, on_cpu = job.arrays, job.engine.backend.on_cpu
         dtype = self.prepared(arrays)[1].dtype
         prefixes = {name: prefix for name, prefix in PREFIXES.items() if f"{prefix}head" in arrays}
@@ -70,19 +72,20 @@ class Head:
         }
         rows, hidden = job.row["counted"].size, arrays["hidden"].shape[-1]
         whole, student = _one_chunk(job), projections["logits"]
-        plan = plan_tiles(
-            SMALLEST_CHUNK if whole else rows,
-            hidden * jnp.dtype(student.operand_type(arrays["hidden"])).itemsize,
-            student.classes,
-            on_cpu=on_cpu,
-            strategy="memory" if whole else self.strategy,
-            frozen=frozen,
-        )
+        planned, strategy = (SMALLEST_CHUNK, "memory") if whole else (rows, self.strategy)
+        if on_cpu:
+            state_bytes = hidden * jnp.dtype(student.operand_type(arrays["hidden"])).itemsize
+            plan = plan_for_cpu(planned, state_bytes, student.classes, strategy, work)
+        else:
+            plan = plan_for_accelerator(planned, hidden, student.classes, strategy, work)
+        if job.engine.split_head and self.strategy != "memory":
+            # Each tile would gather the head again.
+            plan = plan._replace(classes=student.classes, keep=True)
         states = {name: arrays[f"{prefix}hidden"] for name, prefix in prefixes.items()}
         return Setup(job, plan._replace(rows=rows) if whole else plan, projections, states)
 
     def measure(self, job: Job) -> Measured:
-        return forward.measure(self._set_up(self._aligned(job)))
+        return forward.measure(self._set_up(self._aligned(job), "value"))
 
     def plain_outputs(self, job: Job) -> Row:
         setup, rows = self._set_up(job), job.row["counted"].size
@@ -93,22 +96,33 @@ class Head:
         setup = self._set_up(self._aligned(job))
         return cropped(backward.pullback(setup, measured, cotangents, wanted), job)
 
+    def held_for(self, arrays: Arrays, wanted: Names) -> Names:
+        hidden, head = arrays["hidden"], arrays["head"]
+        rows, operands = math.prod(hidden.shape[:-1]), {hidden.dtype, head.dtype}
+        if "head" in wanted and holds_logits(rows, hidden.shape[-1], operands):
+            return wanted - {"hidden", "head"} | {"logits"}
+        return wanted
+
     def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
-        setup = self._set_up(self._aligned(job), frozen="head" not in wanted)
-        hidden, held, (_, logits) = job.arrays["hidden"], None, self.prepared(job.arrays)
-        may_hold = "head" in wanted and not _one_chunk(job)
-        if may_hold and holds_logits(len(hidden), hidden.shape[1], setup.operand_type):
-            # It passes between platforms' branches, so its shape must be the same in all.
-            held = jnp.zeros_like(hidden, shape=(len(hidden), aligned(logits.shape[-1])))
-        measured, gradients = ahead.chunks_outside(setup, weights, wanted, held)
+        may_hold = not job.engine.backend.on_cpu and not _one_chunk(job)
+        if may_hold and (held := self.held_for(job.arrays, wanted)) != wanted:
+            # Tracing could not tell how few rows a device has. The room is saved all the same.
+            measured, found = self.measure_ahead(job, weights, held)
+            found |= self.from_held(job, found, jnp.ones((), weights.dtype), wanted - held)
+            return measured, {name: found[name].astype(weights.dtype) for name in sorted(wanted)}
+        hidden, (_, logits), room = job.arrays["hidden"], self.prepared(job.arrays), None
+        work: Work = "gradients" if "head" in wanted else "frozen head"
+        if "logits" in wanted:
+            # It passes between back ends, so its shape must be the same in all.
+            room = jnp.zeros_like(hidden, shape=(len(hidden), aligned(logits.shape[-1])))
+            work = "held logits"
+        setup = self._set_up(self._aligned(job), work)
+        measured, gradients = ahead.chunks_outside(setup, weights, wanted - {"logits"}, room)
         return measured, cropped(gradients, job)
 
-    def finish(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:
-        gradients = {name: scaled(found[name], by) for name in wanted if name in found}
-        if missing := wanted - found.keys():
-            setup = self._set_up(self._aligned(job))
-            gradients |= cropped(ahead.from_held(setup, found, by, missing), job)
-        return gradients
+    def from_held(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:
+        setup = self._set_up(self._aligned(job), "held logits")
+        return cropped(ahead.from_held(setup, found, by, wanted), job)
 
 
 def _one_chunk(job: Job) -> bool:

@@ -17,6 +17,7 @@ class KernelBackend(ABC):
     """Takes `[rows, classes]` operands. With `interpret`, the kernel runs on any platform."""
 
     interpret: bool = False
+    in_place: bool = False  # whether a result overwrites its operand
 
     @abstractmethod
     def launch(self, row_pass: RowPass, operands: Operands) -> PassResults:

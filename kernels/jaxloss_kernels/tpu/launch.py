@@ -11,7 +11,6 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from jaxloss_kernels.pallas.backend import KernelBackend
-from jaxloss_kernels.pallas.donation import knowing_donation
 from jaxloss_kernels.pallas.row_pass import PassResults, RowPass, replaced_operand, survey
 from jaxloss_kernels.tiles import Math, Operands
 from jaxloss_kernels.tpu import interpreted
@@ -62,10 +61,8 @@ class TpuBackend(KernelBackend):
                 rows % plan.block[0] or classes % plan.block[1]
             )
             outputs = interpreted.on_host(partial(call, in_place=in_place), inputs, outputs)
-        elif replaced is not None:
-            outputs = knowing_donation(call, inputs, replaced)
         else:
-            outputs = call(inputs, False)
+            outputs = call(inputs, self.in_place and replaced is not None)
         return (
             row_pass.fold and jax.tree.map(jnp.ravel, unpack(outputs["summary"], summary_type)),
             row_pass.write and outputs["result"].astype(row_pass.write.dtype),
