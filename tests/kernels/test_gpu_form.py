@@ -51,6 +51,7 @@ def test_softmaxes(name, dtype, shape):
 def test_a_held_gradient_of_several_chunks(place, most_rows, monkeypatch):
     monkeypatch.setattr("jaxloss_kernels.head.plan.ACCELERATOR_ROWS", 32)
     monkeypatch.setattr("jaxloss_kernels.head.ahead.ACCELERATOR_ROWS", most_rows)
+    monkeypatch.setattr("jaxloss_kernels.head.ahead.ACCELERATOR_SMALL_TILE", 128)
     jax.clear_caches()
     inputs = head_inputs((2, 61), 260 if place else 301, jnp.bfloat16, ignored=0.3, features=128)
     inputs["hidden"][inputs["labels"] == IGNORED] = np.nan

@@ -15,7 +15,7 @@ from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head.backward import add_at, tiles_outside
 from jaxloss_kernels.head.bits import from_bits, to_bits
 from jaxloss_kernels.head.chunks import Chunks
-from jaxloss_kernels.head.plan import ACCELERATOR_ROWS
+from jaxloss_kernels.head.plan import ACCELERATOR_ROWS, ACCELERATOR_SMALL_TILE
 from jaxloss_kernels.head.projection import ClassTile, scan_tiles
 from jaxloss_kernels.head.sweep import Setup, Sweep
 from jaxloss_kernels.product import scaled
@@ -90,6 +90,9 @@ def from_held(setup: Setup, held: Arrays, by: Array, wanted: Names) -> Arrays:
         if size == first.size:
             # Nothing is added to these matmuls' results, so no float32 copy of them need exist.
             student = replace(student, dtype=setup.operand_type)
+        else:
+            tile = even_parts(student.classes, ACCELERATOR_SMALL_TILE, 128)
+            setup = setup._replace(plan=setup.plan._replace(classes=tile))
     chunks = Chunks(first, size, reordered=True)
     row = setup.job.row | {"live": held["live"]}
 
