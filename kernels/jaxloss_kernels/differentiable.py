@@ -14,7 +14,7 @@ from jaxloss_kernels.operands import logits_of, presence, without_mask
 from jaxloss_kernels.product import product
 from jaxloss_kernels.rounding import with_slope_one
 from jaxloss_kernels.tiles import Fold, Math, Operands, Summary, Sums
-from jaxloss_kernels.xla import XlaBackend, whole_tile
+from jaxloss_kernels.xla import XlaBackend, selected, whole_tile
 
 # Beyond these, exp is 0 and tanh is 1 in float64 too.
 _VANISHED, _SATURATED = -1000.0, 40.0
@@ -47,9 +47,7 @@ class DifferentiableBackend(XlaBackend):
 
     def pick(self, fold: Fold, operands: Operands) -> Sums:
         """With a select, since `checkify` fails on the scatter that a gather transposes to."""
-        tile = whole_tile(operands, self.math)
-        terms = {} if fold.at_label is None else fold.at_label(tile)
-        return {name: jnp.where(tile.is_label, x, 0).sum(-1) for name, x in terms.items()}
+        return selected(fold, whole_tile(operands, self.math))
 
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         if (peak := fold.peak) is not None:

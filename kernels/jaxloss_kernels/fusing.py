@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 from jaxloss_kernels.operands import is_scaled
 from jaxloss_kernels.tiles import (
@@ -15,15 +16,18 @@ from jaxloss_kernels.tiles import (
     Operands,
     Prepare,
     Summary,
+    Sums,
     Write,
     fuses_rows,
     lowest,
     restate,
 )
-from jaxloss_kernels.xla import XlaBackend, oriented, whole_tile
+from jaxloss_kernels.xla import XlaBackend, oriented, selected, whole_tile
 
 # With more sums, rescaling each for every element would cost more than a second read.
 MOST_RUNNING_SUMS = 3
+# A call this small is bound by its launches, and a gather of the labels' logits often takes one.
+WIDEST_SELECTED_ROW, MOST_SELECTED_LOGITS = 32, 2**16
 
 
 def _exp_of_own_gap(gap: Array) -> Array:
@@ -34,6 +38,13 @@ def _exp_of_own_gap(gap: Array) -> Array:
 @dataclass(frozen=True)
 class FusingBackend(XlaBackend):
     widest_fused_row = 16384
+
+    def pick(self, fold: Fold, operands: Operands) -> Sums:
+        logits = operands.wide["logits"]
+        small = not is_symbolic_dim(logits.size) and logits.size <= MOST_SELECTED_LOGITS
+        if small and logits.shape[-1] <= WIDEST_SELECTED_ROW:
+            return selected(fold, self.tile(operands, self.math), self.axis)
+        return super().pick(fold, operands)
 
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         """Finds the maximum and the sums in one read: each element is a summary, and they merge."""
@@ -61,7 +72,8 @@ class FusingBackend(XlaBackend):
     def fold_and_write(
         self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
     ) -> tuple[Summary, Array]:
-        if not fuses_rows(self, operands.wide["logits"]):
+        # A loss keeps its summary, and XLA makes no such kernel with two results.
+        if fold.at_label or not fuses_rows(self, operands.wide["logits"]):
             return super().fold_and_write(fold, prepare, write, operands)
         tile, shift = whole_tile(oriented(operands, self.axis), self.math, self.axis), None
         if fold.peak is not None:

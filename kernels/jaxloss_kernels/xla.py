@@ -41,6 +41,12 @@ def per_row(values: Array, axis: int) -> Array:
     return jnp.expand_dims(values, axis) if values.ndim else values
 
 
+def selected(fold: Fold, tile: Tile, axis: int = -1) -> Sums:
+    """`fold.at_label` by a select and a sum, which reads the whole tile."""
+    terms = {} if fold.at_label is None else fold.at_label(tile)
+    return {name: jnp.where(tile.is_label, x, 0).sum(axis) for name, x in terms.items()}
+
+
 @dataclass(frozen=True)
 class XlaBackend:
     """Plain `jnp`, which XLA fuses well on accelerators."""

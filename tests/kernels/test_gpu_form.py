@@ -9,6 +9,7 @@ from derivatives import check_derivative, drawn_mode
 from hard_rows import SMALL, drawn_form, hard_call, seeds
 from helpers import IGNORED, assert_close, check, head_inputs, logits_inputs, normal, uniform
 from layouts import Place
+from programs import shaped
 
 import jaxloss
 
@@ -46,10 +47,17 @@ def test_softmaxes(name, dtype, shape):
     assert_close(getattr(jaxloss, name)(x.T, 0, where.T).T, value)
 
 
+def test_a_narrow_head_is_not_cut_into_chunks_that_launches_would_bound():
+    operands = shaped((65_536, 90)), shaped((90, 179)), shaped((65_536,), np.int32)
+    step = jax.jit(jax.grad(jaxloss.linear_cross_entropy, (0, 1)))
+    assert "stablehlo.while" not in step.lower(*operands).as_text()
+
+
 @pytest.mark.parametrize("most_rows", [4096, 48], ids=["in one matmul", "in several"])
 @pytest.mark.parametrize("place", [None, Place("auto_unnamed")], ids=str)
 def test_a_held_gradient_of_several_chunks(place, most_rows, monkeypatch):
     monkeypatch.setattr("jaxloss_kernels.head.plan.ACCELERATOR_ROWS", 32)
+    monkeypatch.setattr("jaxloss_kernels.head.plan.ACCELERATOR_FEWEST_LOGITS", 0)
     monkeypatch.setattr("jaxloss_kernels.head.ahead.ACCELERATOR_ROWS", most_rows)
     monkeypatch.setattr("jaxloss_kernels.head.ahead.ACCELERATOR_SMALL_TILE", 128)
     jax.clear_caches()

@@ -19,7 +19,8 @@ ACCELERATOR_LOGITS = 2**29  # held at once, unless memory is to be saved
 ACCELERATOR_SMALL_TILE = 16384
 # With fewer rows, a chunk's matmuls no longer hide its reads and writes of the head's size.
 FEWEST_ROWS = {"value": 512, "frozen head": 1024, "held logits": 1024, "gradients": 2048}
-SMALL_CHUNK_LOGITS = 2**26
+# With fewer logits, a chunk is bound by its launches.
+ACCELERATOR_FEWEST_LOGITS = 2**26
 # Chunks are the unit in which dropped rows are skipped, so even a small batch gets a few. Each one
 # reads the head again, and adds to its gradient unless it is frozen.
 FEWEST_CHUNKS, SMALLEST_CHUNK, SMALLEST_FROZEN_CHUNK = 7, 512, 256
@@ -60,8 +61,9 @@ def plan_for_accelerator(
     # kept beside it, a chunk should stay within 0.7 of that formula.
     beside = {"held logits": 2 * rows, "gradients": 4 * features}.get(work, 0)
     room = 0 if work == "value" else int(0.7 * rows - beside / 6)
-    chunk = max(room, FEWEST_ROWS[work], SMALL_CHUNK_LOGITS // classes)
+    chunk = max(room, FEWEST_ROWS[work])
     chunk = min(chunk, ACCELERATOR_ROWS, max(ACCELERATOR_LOGITS // classes, 128))
+    chunk = max(chunk, ACCELERATOR_FEWEST_LOGITS // classes)
     return TilePlan(even_parts(rows, chunk, 16), classes, keep=True)
 
 
