@@ -47,7 +47,7 @@ class DifferentiableBackend(XlaBackend):
 
     def pick(self, fold: Fold, operands: Operands) -> Sums:
         """With a select, since `checkify` fails on the scatter that a gather transposes to."""
-        return selected(fold, whole_tile(operands, self.math))
+        return selected(fold, self.tile(operands, self.math))
 
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         if (peak := fold.peak) is not None:

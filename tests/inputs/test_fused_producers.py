@@ -1,5 +1,7 @@
 """Logits computed in the same program, which XLA is free to compute again for every pass."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,3 +82,16 @@ def test_16_bit_targets_give_the_gradient_of_stored_ones(normalized, shape, dtyp
 
     together, made = jax.jit(lambda x, t: (gradient(x, targets(t)), targets(t)))(logits, teacher)
     assert_close(together, jax.jit(gradient)(logits, made), scale=1 / shape[0] / 64)
+
+
+@each_type
+def test_forward_mode_sees_the_logits_that_would_be_stored(dtype):
+    x, direction = (11 * normal(0, (64, 200))).astype(dtype), normal(1, (64, 200), dtype)
+    labels = np.argmax(np.float32(x * dtype(1.37)), -1)
+
+    def slopes(logits):
+        losses = partial(jaxloss.cross_entropy, labels=labels, reduction="none")
+        return jax.jvp(losses, (logits,), (direction,))[1]
+
+    together = jax.jit(lambda x: slopes(x * dtype(1.37)))(x)
+    assert_close(together, jax.jit(slopes)(x * dtype(1.37)))
