@@ -46,6 +46,11 @@ def _sent(module: Module, body: Computation, instruction: Instruction) -> int:
     return instruction.bytes if instruction.opcode in COLLECTIVES else 0
 
 
+def _is_a_mend(branch: Computation) -> bool:
+    """Whether it has the scope that jaxloss gives a branch which ordinary input never takes."""
+    return any("/rarely/" in each.attributes for each in branch.instructions.values())
+
+
 def _of_instruction(module: Module, body: Computation, name: str) -> Counts:
     instruction = body.instructions[name]
     opcode = instruction.opcode
@@ -57,7 +62,8 @@ def _of_instruction(module: Module, body: Computation, name: str) -> Counts:
         once = _of_computation(module, re.findall(r"body=([^,\s]+)", instruction.attributes)[0])
         return Counts(*(_trips(name, instruction) * count for count in once))
     if opcode in ("conditional", "call", "async"):  # a command buffer is a call
-        branches = [_of_computation(module, called) for called in instruction.called]
+        usual = [each for each in instruction.called if not _is_a_mend(module.computations[each])]
+        branches = [_of_computation(module, each) for each in usual or instruction.called]
         return Counts(*map(max, zip(*branches, strict=True)))
     moved = bytes_read(module, body, name) + bytes_written(module, body, name)
     return Counts(moved, 1, _sent(module, body, instruction))
@@ -70,6 +76,6 @@ def _of_computation(module: Module, name: str) -> Counts:
 
 
 def count(hlo: str) -> Counts:
-    """Takes a compiled program's `as_text()`. A conditional counts as its dearest branch."""
+    """Takes a compiled program's `as_text()`. A conditional counts as its dearest usual branch."""
     module = parse(hlo)
     return _of_computation(module, module.entry)

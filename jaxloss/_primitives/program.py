@@ -66,7 +66,13 @@ def _origin(value: Any) -> Origin:
 
 
 def _note(context: Any, logits: Any) -> list[Any]:
-    context.module_context.module.operation.attributes[_ORIGIN] = ir.StringAttr.get(_origin(logits))
+    whole, origin = context.module_context, _origin(logits)
+    notes = whole.module.operation.attributes
+    if _ORIGIN in notes and notes[_ORIGIN].value != origin:
+        # JAX would reuse what it lowered for an earlier call of the same shapes.
+        whole.cached_primitive_lowerings.clear()
+        whole.lowering_cache.clear()
+    notes[_ORIGIN] = ir.StringAttr.get(origin)
     return [logits]
 
 

@@ -100,3 +100,13 @@ def test_only_donated_logits_are_overwritten(donated, implementation):
     text = lowered(update, LOGITS, HEAD, LABELS, donate_argnums=donated)
     assert "custom_call @mosaic_gpu" in text
     assert ("stablehlo.output_operand_alias<" in text) == (donated == (0,))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_equal_calls_each_choose_for_their_own_logits(order):
+    def both(logits):
+        return [jaxloss.softmax(x) for x in (logits, logits * 0.5)[::order]]
+
+    text = lowered(both, LOGITS)
+    assert text.count("custom_call @mosaic_gpu") == 1
+    assert "stablehlo.exponential" in text

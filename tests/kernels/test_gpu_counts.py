@@ -17,6 +17,7 @@ MAIN = [
     "loss of a cast",
     "cross_entropy 16384x16384",
     "fused head 12288",
+    "fused head 65536",
     "256x1000 float32",
     "in_shardings alone",
     "reduced head",

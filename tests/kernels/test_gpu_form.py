@@ -7,7 +7,16 @@ import pytest
 from cases import CASES, Route
 from derivatives import check_derivative, drawn_mode
 from hard_rows import SMALL, drawn_form, hard_call, seeds
-from helpers import IGNORED, assert_close, check, head_inputs, logits_inputs, normal, uniform
+from helpers import (
+    IGNORED,
+    assert_close,
+    check,
+    head_inputs,
+    logits_inputs,
+    normal,
+    uniform,
+    value_and_gradients,
+)
 from layouts import Place
 from programs import shaped
 
@@ -51,6 +60,20 @@ def test_a_narrow_head_is_not_cut_into_chunks_that_launches_would_bound():
     operands = shaped((65_536, 90)), shaped((90, 179)), shaped((65_536,), np.int32)
     step = jax.jit(jax.grad(jaxloss.linear_cross_entropy, (0, 1)))
     assert "stablehlo.while" not in step.lower(*operands).as_text()
+
+
+@pytest.mark.parametrize("fewest", [0, 2**22], ids=["with a branch", "without"])
+def test_a_narrow_head_keeps_out_what_dropped_rows_and_a_broken_head_hold(fewest, monkeypatch):
+    monkeypatch.setattr("jaxloss_kernels.head.narrow.FEWEST_STATES_TO_BRANCH", fewest)
+    jax.clear_caches()
+    inputs = head_inputs((90,), 7, jnp.bfloat16, ignored=0.3, features=24)
+    dropped = inputs["labels"] == IGNORED
+    for held in 1.0, np.nan, -np.inf:
+        inputs["hidden"][dropped, 5] = held
+        check("linear_cross_entropy", **inputs)
+    inputs["hidden"][dropped], inputs["head"][3, 4] = 1.0, np.nan
+    _, gradients, _ = value_and_gradients(jaxloss.linear_cross_entropy, ["hidden", "head"], inputs)
+    assert not gradients["hidden"][dropped].any() and jnp.isnan(gradients["hidden"][~dropped]).all()
 
 
 @pytest.mark.parametrize("most_rows", [4096, 48], ids=["in one matmul", "in several"])

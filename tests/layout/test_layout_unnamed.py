@@ -1,5 +1,6 @@
 """The fused head where no `layout` says how it is split, or the types allow several ways."""
 
+import re
 from functools import partial
 
 import jax
@@ -150,6 +151,11 @@ class TestABatchThatHoldsItsLogitsGradient:
     def test_each_device_takes_only_its_own_rows(self):
         compiled = compiled_on(step, (P("data"), P(), P("data")), (8, 64), 512, jnp.bfloat16)
         assert compiled.cost_analysis()["flops"] < 1.1 * 6 * 64 * 512 * 16_384
+
+    def test_no_row_leaves_its_device(self):
+        compiled = compiled_on(step, (P("data"), P(), P("data")), (8, 64), 512, jnp.bfloat16)
+        scopes = re.findall(r'\[512,512\]\S* all-.*op_name="(.*?)"', compiled.as_text())
+        assert all("/rarely/" in scope for scope in scopes)
 
     @pytest.mark.parametrize("split", ["forward", "backward"])
     def test_its_two_passes_may_be_in_programs_on_different_devices(self, split):

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloss_kernels.branching import everywhere
 from jaxloss_kernels.cpu.math import exp_for_bfloat16, to_bfloat16, without_selects
 from jaxloss_kernels.operands import Wide, logits_of, presence, without_mask
 from jaxloss_kernels.rounding import unfused
@@ -175,16 +176,7 @@ def _unless(held: Array, attempt: Result, redo: Callable[[], Result]) -> Result:
         return state[0] | True, jax.tree.map(partial(jnp.where, held), state[1], redo())
 
     # Unlike a cond, a loop passes the attempt on without copying it.
-    return lax.while_loop(lambda state: ~state[0], mend, (_everywhere(held), attempt))[1]
-
-
-@jax.custom_batching.custom_vmap
-def _everywhere(held: Array) -> Array:
-    """One answer for a whole `vmap`, since `checkify` refuses a loop whose condition is mapped."""
-    return held.all()
-
-
-_everywhere.def_vmap(lambda size, is_batched, held: (_everywhere(held), False))
+    return lax.while_loop(lambda state: ~state[0], mend, (everywhere(held), attempt))[1]
 
 
 def _is_small(logits: Array) -> bool:

@@ -14,18 +14,13 @@ from jax import Array, lax
 from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head.backward import add_at, tiles_outside
 from jaxloss_kernels.head.bits import from_bits, to_bits
-from jaxloss_kernels.head.chunks import Chunks
+from jaxloss_kernels.head.chunks import Chunks, SplitChunk, only_rows
 from jaxloss_kernels.head.plan import ACCELERATOR_ROWS, ACCELERATOR_SMALL_TILE
 from jaxloss_kernels.head.projection import ClassTile, scan_tiles
 from jaxloss_kernels.head.sweep import Setup, Sweep
 from jaxloss_kernels.product import scaled
 from jaxloss_kernels.sizes import even_parts
 from jaxloss_kernels.source import Arrays, Names
-
-
-def _only_rows(live: Array, x: Array) -> Array:
-    """A dropped row's NaN must not reach the head, nor the head's a dropped row."""
-    return jnp.where(live[..., None], x, 0) if x.ndim > live.ndim else x
 
 
 def chunks_outside(
@@ -35,24 +30,14 @@ def chunks_outside(
 
     With `held`, the logits' gradient is written there, and its two matmuls are left for later.
     """
-    engine, objective, arrays, _ = setup.job
+    arrays = setup.job.arrays
     student, chunks, axes = setup.student, setup.chunks(), setup.class_axes(wanted)
-    one_pass = engine.backend.one_pass and objective.single_fold() is not None
-    one_pass &= setup.plan.classes == student.classes and setup.operand_type != jnp.float16
 
     def chunk_step(totals: Arrays, index: Array) -> tuple[Arrays, Any]:
         hidden, row, weight = chunks.take_any((setup.hidden, setup.job.row, weights), index)
-        sweep, live, gradient = Sweep(setup, hidden), weight != 0, None
-        states = _only_rows(live, hidden["logits"])
-        if one_pass:
-            wide = sweep.logits(ClassTile(0, 0, student.classes, None))
-            sweep.kept = {name: x[None] for name, x in wide.items()}
-            measured, gradient = engine.measure_with_gradient(
-                objective, wide, row, weight, setup.operand_type
-            )
-        else:
-            measured = objective.measure(sweep.fold, row)
-        row = setup.with_coefficients(measured, row, {"loss": weight})
+        sweep, live = Sweep(setup, hidden), weight != 0
+        measured, row, gradient = sweep.measure_ahead(row, weight)
+        states = only_rows(live, hidden["logits"])
 
         def tile_step(sums: Arrays, tile: ClassTile) -> tuple[Arrays, None]:
             parts = sweep.parts(states, tile, tile.view(row), wanted, gradient)
@@ -66,7 +51,7 @@ def chunks_outside(
 
         own = setup.row_zeros(wanted, states.shape)
         sums, _ = scan_tiles(tile_step, totals | own, student.classes, setup.plan.classes)
-        own = {name: _only_rows(live, sums.pop(name)) for name in own}
+        own = {name: only_rows(live, sums.pop(name)) for name in own}
         if held is not None:
             own["live"] = live.astype(jnp.int32)
         return sums, (measured, own)
@@ -93,7 +78,7 @@ def from_held(setup: Setup, held: Arrays, by: Array, wanted: Names) -> Arrays:
         else:
             tile = even_parts(student.classes, ACCELERATOR_SMALL_TILE, 128)
             setup = setup._replace(plan=setup.plan._replace(classes=tile))
-    chunks = Chunks(first, size, reordered=True)
+    chunks = (SplitChunk if setup.job.engine.automatic else Chunks)(first, size, reordered=True)
     row = setup.job.row | {"live": held["live"]}
 
     def parts_of(tile: ClassTile, index: Array) -> Arrays:
@@ -104,13 +89,13 @@ def from_held(setup: Setup, held: Arrays, by: Array, wanted: Names) -> Arrays:
         if tile.overlap is not None:
             column = lax.broadcasted_iota(jnp.int32, gradient.shape, 1)
             gradient = jnp.where(column < tile.overlap, 0, gradient)
-        states = _only_rows(seen["live"] != 0, states)
+        states = only_rows(seen["live"] != 0, states)
         return student.gradients(states, tile, seen, from_bits(gradient), wanted)
 
     types = {name: setup.job.arrays[name].dtype for name in sorted(wanted)}
     gradients = tiles_outside(setup, chunks, parts_of, types, partial(scaled, cotangent=by))
     if "hidden" in wanted:
-        gradients["hidden"] = _only_rows(row["live"] != 0, gradients["hidden"])
+        gradients["hidden"] = only_rows(row["live"] != 0, gradients["hidden"])
     return gradients
 
 

@@ -1,16 +1,23 @@
 """Rows in chunks, counted rows first, so that chunks holding none of them can be skipped."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss_kernels.branching import everywhere, rarely
 from jaxloss_kernels.head.bits import from_bits, to_bits
 from jaxloss_kernels.varying import zeros_of
 
 Carry = TypeVar("Carry")
+
+
+def only_rows(live: Array, x: Array) -> Array:
+    """A dropped row's NaN must not reach the head, nor the head's a dropped row."""
+    return jnp.where(live[..., None], x, 0) if x.ndim > live.ndim else x
 
 
 class Chunks:
@@ -88,6 +95,19 @@ class Chunks:
             return lax.cond(index * self.size < self.used, step, skip, carry, index)
 
         return lax.scan(step_or_skip, carry, jnp.arange(self.count, dtype=jnp.int32), reverse=True)
+
+
+class SplitChunk(Chunks):
+    """One chunk of rows that lie on several devices, and so move only if they have to."""
+
+    def take(self, tree: Any, index: Array | int) -> Any:
+        moved = rarely(partial(super().take, tree, index))
+        return lax.cond(everywhere(self.counted), lambda: tree, moved)
+
+    def restore(self, stacked: Any) -> Any:
+        in_place = partial(jax.tree.map, lambda x: x[0], stacked)
+        moved = rarely(partial(super().restore, stacked))
+        return lax.cond(everywhere(self.counted), in_place, moved)
 
 
 # `checkify` fails on a mapped scatter.

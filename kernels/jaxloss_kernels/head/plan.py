@@ -51,12 +51,19 @@ def plan_for_cpu(rows: int, state_bytes: int, classes: int, strategy: str, work:
     return TilePlan(even_parts(rows, chunk, 16), tile, keep)
 
 
+def is_narrow(features: int, classes: int) -> bool:
+    """Whether moving the hidden states into chunks would take more room than it saves."""
+    return classes <= features
+
+
 def plan_for_accelerator(
     rows: int, features: int, classes: int, strategy: str, work: Work
 ) -> TilePlan:
     if strategy == "memory":
         tile = even_parts(classes, ACCELERATOR_SMALL_TILE, 128)
         return TilePlan(even_parts(rows, ACCELERATOR_ROWS, 16), tile, keep=False)
+    if is_narrow(features, classes):
+        return TilePlan(rows, classes, keep=True)
     # In bytes a class, the unfused formula takes 6 for each row, and so does a chunk. With what is
     # kept beside it, a chunk should stay within 0.7 of that formula.
     beside = {"held logits": 2 * rows, "gradients": 4 * features}.get(work, 0)

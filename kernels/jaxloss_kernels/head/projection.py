@@ -18,7 +18,7 @@ Carry = TypeVar("Carry")
 Axes = tuple[int, ...]
 
 
-def _common_type(first: Array, second: Array) -> DTypeLike:
+def common_type(first: Array, second: Array) -> DTypeLike:
     """JAX's promotion of two floating types, which its strict mode would refuse."""
     same = first.dtype == second.dtype
     return first.dtype if same else accumulator_type(first.dtype, second.dtype)
@@ -78,12 +78,12 @@ class Projection:
         return self.head.shape[self.class_axis]
 
     def operand_type(self, hidden: Array) -> DTypeLike:
-        return _common_type(hidden, self.head)
+        return common_type(hidden, self.head)
 
     def _matmul(self, left: Array, left_axes: Axes, right: Array, right_axes: Axes) -> Array:
         # Axes are named rather than moved: transposing bfloat16 widens it on a CPU.
         fence = lax.optimization_barrier if self.fenced else lambda x: x
-        common = _common_type(left, right)
+        common = common_type(left, right)
         left, right = fence((left.astype(common), right.astype(common)))
         axes = ((left_axes, right_axes), ((), ()))
         return fence(lax.dot_general(left, right, axes, self.precision, self.dtype))

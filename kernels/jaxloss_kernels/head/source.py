@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss_kernels.arithmetic.objective import Measured
-from jaxloss_kernels.head import ahead, backward, forward
+from jaxloss_kernels.head import ahead, backward, forward, narrow
 from jaxloss_kernels.head.alignment import aligned, cropped, pad_classes
 from jaxloss_kernels.head.plan import (
     SMALLEST_CHUNK,
@@ -117,7 +117,10 @@ class Head:
             room = jnp.zeros_like(hidden, shape=(len(hidden), aligned(logits.shape[-1])))
             work = "held logits"
         setup = self._set_up(self._aligned(job), work)
-        measured, gradients = ahead.chunks_outside(setup, weights, wanted - {"logits"}, room)
+        if room is None and narrow.fits(setup):
+            measured, gradients = narrow.at_once(setup, weights, wanted)
+        else:
+            measured, gradients = ahead.chunks_outside(setup, weights, wanted - {"logits"}, room)
         return measured, cropped(gradients, job)
 
     def from_held(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:

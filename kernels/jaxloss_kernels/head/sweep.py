@@ -78,6 +78,21 @@ class Sweep:
             if only in (None, name)
         }
 
+    def measure_ahead(self, row: Row, weights: Array) -> tuple[Measured, Row, Array | None]:
+        """With the row for the gradient tiles, and the whole gradient if one pass gave that too."""
+        setup, gradient = self.setup, None
+        (engine, objective, _, _), classes = setup.job, setup.student.classes
+        one_pass = engine.backend.one_pass and objective.single_fold() is not None
+        if one_pass and setup.plan.classes == classes and setup.operand_type != jnp.float16:
+            wide = self.logits(ClassTile(0, 0, classes, None))
+            self.kept = {name: x[None] for name, x in wide.items()}
+            measured, gradient = engine.measure_with_gradient(
+                objective, wide, row, weights, setup.operand_type
+            )
+        else:
+            measured = objective.measure(self.fold, row)
+        return measured, setup.with_coefficients(measured, row, {"loss": weights}), gradient
+
     def parts(
         self, states: Array, tile: ClassTile, row: Row, wanted: Names, gradient: Array | None = None
     ) -> Arrays:

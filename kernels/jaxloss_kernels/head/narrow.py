@@ -1,0 +1,61 @@
+"""The gradients of a head with few classes, on an accelerator.
+
+Its cost is that of reading the hidden states. So its logits are one tile, no row is moved, and the
+states are copied only if they hold something that must be kept out.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss_kernels.arithmetic.objective import Measured
+from jaxloss_kernels.branching import everywhere, rarely
+from jaxloss_kernels.head.chunks import only_rows
+from jaxloss_kernels.head.projection import ClassTile, common_type
+from jaxloss_kernels.head.sweep import Setup, Sweep
+from jaxloss_kernels.source import Arrays, Names
+
+# Beyond this, the logits' bytes hide those of the hidden states.
+MOST_CLASSES_PER_FEATURE = 8
+# A branch waits for the device, which takes about as long as copying this many numbers.
+FEWEST_STATES_TO_BRANCH = 2**22
+
+
+def fits(setup: Setup) -> bool:
+    states = setup.hidden["logits"]
+    whole = setup.plan[:2] == (setup.job.row["counted"].size, setup.student.classes)
+    few = setup.student.classes <= MOST_CLASSES_PER_FEATURE * states.shape[-1]
+    # Float16 scales its operands, and so copies them anyway.
+    scaled = jnp.float16 in (states.dtype, setup.operand_type)
+    return whole and few and not (setup.job.engine.backend.on_cpu or scaled)
+
+
+def at_once(setup: Setup, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
+    """What `chunks_outside` gives."""
+    sweep, student, states = Sweep(setup, setup.hidden), setup.student, setup.hidden["logits"]
+    tile = ClassTile(0, 0, student.classes, None)
+    measured, row, gradient = sweep.measure_ahead(setup.job.row, weights)
+    found = sweep.parts(states, tile, row, wanted - {"hidden", "head"}, gradient)
+    gradient = found.pop("logits")
+
+    def matmuls(kept: Callable[[Array], Array]) -> Arrays:
+        of_head = student.gradients(kept(states), tile, row, gradient, wanted & {"head"})
+        # Nothing is added to the states' gradient, so no float32 copy of it need exist.
+        in_own_type = replace(student, dtype=common_type(setup.job.arrays["hidden"], gradient))
+        of_states = in_own_type.gradients(states, tile, row, gradient, wanted & {"hidden"})
+        return of_head | jax.tree.map(kept, of_states)
+
+    guarded = partial(matmuls, partial(only_rows, weights != 0))
+    if jax.export.is_symbolic_dim(states.size) or states.size < FEWEST_STATES_TO_BRANCH:
+        products = guarded()
+    else:
+        # One class's logits meet every number of the states, and one row's those of the head.
+        logits = sweep.logits(tile)["logits"]
+        edges = logits[..., 0], logits[(0,) * (logits.ndim - 1)]
+        sound = everywhere(jnp.isfinite(edges[0]).all() & jnp.isfinite(edges[1]).all())
+        products = lax.cond(sound, partial(matmuls, lambda x: x), rarely(guarded))
+    return measured, found | {name: x.astype(student.dtype) for name, x in products.items()}
