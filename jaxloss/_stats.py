@@ -1,4 +1,4 @@
-"""Per-row statistics of a cross-entropy call."""
+"""What a call tells of each row."""
 
 from typing import NamedTuple
 
@@ -32,3 +32,17 @@ class RowStats(NamedTuple):
     prediction: Array
     rank: Array
     valid: Array
+
+
+class RowScores(NamedTuple):
+    """What the function of `linear_row_loss` is told of one row. Only what it reads is computed.
+
+    Attributes:
+        log_prob: The label's log-probability, or `[k]` of them, with 0 for an ignored one.
+        logsumexp: The logarithm of the softmax's normalizer.
+        entropy: Of the softmax, in nats.
+    """
+
+    log_prob: Array
+    logsumexp: Array
+    entropy: Array

@@ -84,7 +84,8 @@ def cross_entropy(
             row's `K` present classes.
         z_loss: Adds this times `logsumexp(logits) ** 2` to each row's loss.
         softcap: With `c` here, logits become `c * tanh(logits / c)`.
-        temperature: Divides the logits, after the cap.
+        temperature: Divides the logits, after the cap. Like `label_smoothing` and `z_loss`, it is
+            one number or has the rows' shape.
         reduction: `"none"` for the weighted row losses, `"sum"`, or `"mean"`, which divides by the
             total weight of the rows that count.
         denominator: Replaces the mean's divisor. 0 gives a loss of 0.

@@ -1,27 +1,60 @@
 """Divergences between a student's softmax and a teacher's."""
 
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxloss._functions.linear import head_source
+from jaxloss._functions.cross_entropy import objective_for
+from jaxloss._functions.head import head_source
+from jaxloss._functions.keywords import DistillationKeywords, LinearDistillationKeywords
 from jaxloss._inputs import checks as check
 from jaxloss._inputs.arguments import Arguments, Reduction
+from jaxloss._inputs.labels import add_class_ids, add_excluded
+from jaxloss._inputs.widths import to_students_width
 from jaxloss._layout import MeshLayout
 from jaxloss._run.backends import Implementation
 from jaxloss._run.loss import LossCall
+from jaxloss._stats import RowStats
 from jaxloss_kernels.arithmetic.divergence import Divergence
+from jaxloss_kernels.arithmetic.supervised import Supervised
 from jaxloss_kernels.head import Strategy
 from jaxloss_kernels.source import Logits
 
 
+@overload
+def distillation_loss(
+    logits: ArrayLike,
+    teacher_logits: ArrayLike,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[DistillationKeywords],
+) -> Array: ...
+@overload
+def distillation_loss(
+    logits: ArrayLike,
+    teacher_logits: ArrayLike,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[DistillationKeywords],
+) -> tuple[Array, RowStats]: ...
+@overload
+def distillation_loss(
+    logits: ArrayLike,
+    teacher_logits: ArrayLike,
+    *,
+    return_stats: bool,
+    **options: Unpack[DistillationKeywords],
+) -> Array | tuple[Array, RowStats]: ...
 def distillation_loss(
     logits: ArrayLike,
     teacher_logits: ArrayLike,
     *,
     beta: float = 0.0,
+    labels: ArrayLike | None = None,
+    label_weight: ArrayLike = 1.0,
+    ignore_index: ArrayLike | None = -100,
     axis: int | tuple[int, ...] = -1,
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
@@ -29,39 +62,80 @@ def distillation_loss(
     temperature: ArrayLike = 1.0,
     reduction: Reduction = "mean",
     denominator: ArrayLike | None = None,
+    return_stats: bool = False,
     layout: MeshLayout | None = None,
     implementation: Implementation = "auto",
-) -> Array:
+) -> Array | tuple[Array, RowStats]:
     """How far the student's softmax is from the teacher's, which gets no gradient.
 
         beta = 0:  row loss = KL(teacher ‖ student)
         beta = 1:  row loss = KL(student ‖ teacher)
         between:   row loss = beta * KL(teacher ‖ m) + (1 - beta) * KL(student ‖ m),
                    where m = beta * teacher + (1 - beta) * student
+        with labels, plus label_weight * -log_softmax(logits)[label]
 
     >>> print(f"{jaxloss.distillation_loss(jnp.zeros(2), jnp.array([0.0, -jnp.inf])):.6f}")
     0.693147
 
     Args:
         logits: The student's, `[..., V]`.
-        teacher_logits: `[..., V]`.
+        teacher_logits: `[..., V]`. With `num_classes` it may be padded to another width.
         beta: Static, from 0 to 1.
-        temperature: Divides both sets of logits. The loss is not rescaled.
-        axis, where, weights, num_classes, reduction, denominator, layout, implementation: As in
-            `cross_entropy`. Masks act on both sets of logits.
+        labels: Integer class ids, `[...]`. A row with an ignored one is dropped from both terms.
+        label_weight: Multiplies the student's cross-entropy, which is taken at temperature 1.
+        temperature: Divides both sets of logits in the divergence, which is not rescaled.
+        return_stats: Whether to return `(loss, RowStats)`, of the student against the labels.
+        ignore_index, axis, where, weights, num_classes, reduction, denominator, layout,
+            implementation: As in `cross_entropy`. Masks act on both sets of logits.
 
     Returns:
         A float32 scalar, or `[...]` with `reduction="none"`. Float64 input gives float64.
     """
     given = Arguments.held("logits", logits, axis, where, layout)
     teacher = check.floating("teacher_logits", teacher_logits)
-    given.put("teacher", check.shaped("teacher_logits", teacher, given.shape, "that of logits"))
     given.add(num_classes, temperature=temperature)
+    if len(given.axes) == 1 and teacher.ndim == len(given.shape):
+        (teacher,) = to_students_width(
+            given, num_classes, "teacher_logits", (teacher, given.axes[0])
+        )
+    given.put("teacher", check.shaped("teacher_logits", teacher, given.shape, "that of logits"))
     given.weigh(reduction, denominator, weights=weights)
-    call = LossCall(given.axes, layout, implementation, _divergence(beta), Logits(), reduction)
-    return call.run(given.inputs)
+    objective = _objective(given, beta, labels, label_weight, ignore_index, return_stats)
+    return LossCall(given.axes, layout, implementation, objective, Logits(), reduction).run(
+        given.inputs
+    )
 
 
+@overload
+def linear_distillation_loss(
+    hidden: ArrayLike,
+    head: ArrayLike,
+    teacher_hidden: ArrayLike,
+    teacher_head: ArrayLike,
+    *,
+    return_stats: Literal[False] = False,
+    **options: Unpack[LinearDistillationKeywords],
+) -> Array: ...
+@overload
+def linear_distillation_loss(
+    hidden: ArrayLike,
+    head: ArrayLike,
+    teacher_hidden: ArrayLike,
+    teacher_head: ArrayLike,
+    *,
+    return_stats: Literal[True],
+    **options: Unpack[LinearDistillationKeywords],
+) -> tuple[Array, RowStats]: ...
+@overload
+def linear_distillation_loss(
+    hidden: ArrayLike,
+    head: ArrayLike,
+    teacher_hidden: ArrayLike,
+    teacher_head: ArrayLike,
+    *,
+    return_stats: bool,
+    **options: Unpack[LinearDistillationKeywords],
+) -> Array | tuple[Array, RowStats]: ...
 def linear_distillation_loss(
     hidden: ArrayLike,
     head: ArrayLike,
@@ -69,10 +143,16 @@ def linear_distillation_loss(
     teacher_head: ArrayLike,
     *,
     beta: float = 0.0,
-    precision: lax.PrecisionLike = None,
-    strategy: Strategy = "auto",
+    labels: ArrayLike | None = None,
+    label_weight: ArrayLike = 1.0,
+    ignore_index: ArrayLike | None = -100,
     bias: ArrayLike | None = None,
     transpose_head: bool = False,
+    exclude: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    strategy: Strategy = "auto",
+    chunk_size: int | None = None,
     softcap: ArrayLike | None = None,
     teacher_bias: ArrayLike | None = None,
     teacher_transpose_head: bool = False,
@@ -82,9 +162,10 @@ def linear_distillation_loss(
     temperature: ArrayLike = 1.0,
     reduction: Reduction = "mean",
     denominator: ArrayLike | None = None,
+    return_stats: bool = False,
     layout: MeshLayout | None = None,
     implementation: Implementation = "auto",
-) -> Array:
+) -> Array | tuple[Array, RowStats]:
     """`distillation_loss` of two output projections, with neither's logits ever whole.
 
         row loss = KL(softmax(teacher_hidden @ teacher_head) ‖ softmax(hidden @ head))
@@ -97,11 +178,13 @@ def linear_distillation_loss(
     Args:
         hidden, head, bias: The student's: `[..., H]`, `[H, V]` and `[V]`.
         teacher_hidden, teacher_head, teacher_bias: `[..., G]`, `[G, V]` and `[V]`, for any `G`.
+            With `num_classes`, the teacher may be padded to another width than `V`.
         transpose_head, teacher_transpose_head: Whether that head has its classes first.
         softcap, teacher_softcap: With `c` here, that model's logits become `c * tanh(logits / c)`.
-        beta, temperature: As in `distillation_loss`.
-        precision, strategy, weights, num_classes, reduction, denominator, layout, implementation:
-            As in `linear_cross_entropy`.
+        beta, labels, label_weight, temperature, return_stats: As in `distillation_loss`.
+        ignore_index, exclude, dtype, precision, strategy, chunk_size, weights, num_classes,
+            reduction, denominator, layout, implementation: As in `linear_cross_entropy`, for both
+            models.
 
     Returns:
         A float32 scalar, or `[...]` with `reduction="none"`. Float64 input gives float64.
@@ -114,20 +197,31 @@ def linear_distillation_loss(
         raise ValueError(
             f"teacher_hidden must have the rows {given.rows} of hidden, got {teacher.rows}"
         )
-    if teacher.width != given.width:
-        raise ValueError(
-            f"teacher_head must have the {given.width} classes of head, got {teacher.width}; "
-            "the two models must share a vocabulary, padded to the same width"
-        )
     given.add(
         num_classes, softcap=softcap, teacher_softcap=teacher_softcap, temperature=temperature
     )
+    axes = {"teacher_head": int(not teacher_transpose_head), "teacher_bias": 0}
+    wide = {name: (teacher.inputs[name], axes[name]) for name in axes if name in teacher.inputs}
+    fitted = to_students_width(given, num_classes, "teacher_head", *wide.values())
+    given.inputs |= teacher.inputs | dict(zip(wide, fitted, strict=True))
     given.weigh(reduction, denominator, weights=weights)
-    source = head_source(
-        precision, strategy, head=transpose_head, teacher_head=teacher_transpose_head
-    )
-    call = LossCall((), layout, implementation, _divergence(beta), source, reduction)
-    return call.run(given.inputs | teacher.inputs)
+    add_excluded(given, exclude)
+    transposed = {"head": transpose_head, "teacher_head": teacher_transpose_head}
+    source = head_source(given, dtype, precision, strategy, chunk_size, **transposed)
+    objective = _objective(given, beta, labels, label_weight, ignore_index, return_stats)
+    return LossCall((), layout, implementation, objective, source, reduction).run(given.inputs)
+
+
+def _objective(
+    given: Arguments, beta: Any, labels: Any, label_weight: Any, ignore_index: Any, stats: bool
+) -> Divergence | Supervised:
+    given.add(label_weight=label_weight)
+    if labels is not None:
+        add_class_ids(given, labels, ignore_index)
+        return Supervised(_divergence(beta), objective_for(given, stats).statistics)
+    if stats or "label_weight" in given.inputs:
+        raise ValueError(f"{'return_stats' if stats else 'label_weight'} needs labels, got none")
+    return _divergence(beta)
 
 
 def _divergence(beta: Any) -> Divergence:

@@ -81,6 +81,12 @@ class Arguments:
         """Over all devices."""
         return total_classes(self.width, self.layout)
 
+    @property
+    def known_classes(self) -> int:
+        """Those that are not padding, as far as the host can tell."""
+        limit = self.inputs.get("num_classes", self.classes)
+        return int(limit) if isinstance(limit, np.ndarray | np.generic) else self.classes
+
     def put(self, name: str, value: Checked) -> None:
         frozen = described(name).gradient == "none" and not on_host(value)
         self.inputs[name] = lax.stop_gradient(value) if frozen else value
@@ -94,10 +100,14 @@ class Arguments:
             entry = described(name)
             if value is entry.default or (type(value) in (int, float) and value == entry.default):
                 continue
-            checked = check.real(name, value, shapes[entry.per], entry.per.value)
+            value = check.array(name, value)
+            shape, meaning = shapes[entry.per], entry.per.value
+            if entry.or_one:
+                shape, meaning = shape if value.ndim else (), f"{meaning}, or else one number"
+            checked = check.real(name, value, shape, meaning)
             if entry.valid and on_host(checked):
-                if not entry.valid.holds(checked).all():
-                    raise ValueError(f"{name} must be {entry.valid.words}, got {value}")
+                if (invalid := checked[~entry.valid.holds(checked)]).size:
+                    raise ValueError(f"{name} must be {entry.valid.words}, got {invalid[0]}")
                 checked = checked.astype(np.float64)
             self.put(name, checked)
 

@@ -11,9 +11,8 @@ from jaxloss._inputs import checks as check
 from jaxloss._inputs.arguments import Arguments
 from jaxloss._inputs.axes import row_shape
 from jaxloss._inputs.checks import Checked, on_host
-from jaxloss._inputs.table import IGNORED, Inputs
+from jaxloss._inputs.table import IGNORED, INVALID, Inputs
 
-_NEGATIVE = -2
 _AS_IDS = "if they are class ids, pass labels.astype(int)"
 
 
@@ -53,17 +52,67 @@ def _mend_for_ids(given: tuple[int, ...], scores: tuple[int, ...], axes: tuple[i
     return ""
 
 
+def _class_ids(name: str, given: Any) -> Checked:
+    ids = check.array(name, given)
+    if ids.dtype.kind not in "iu":
+        raise TypeError(
+            f"{name} must be integer class ids here, got {ids.dtype}; if they are class ids, pass "
+            f"{name}.astype(int)"
+        )
+    return ids
+
+
+def _has_axis_more(ids: Checked, arguments: Arguments) -> bool:
+    return ids.ndim > 0 and ids.shape[:-1] == arguments.rows
+
+
 def add_class_ids(arguments: Arguments, labels: Any, ignore_index: Any, mend: str = "") -> None:
-    labels = check.array("labels", labels)
-    if labels.dtype.kind not in "iu":
-        raise TypeError(f"labels must be integer class ids here, got {labels.dtype}; {_AS_IDS}")
+    labels = _class_ids("labels", labels)
     check.shaped(
         "labels", labels, arguments.rows, "integer labels are class ids, one per row", mend
     )
-    arguments.put("label", _checked_ids(labels, ignore_index, arguments.classes, arguments.inputs))
+    arguments.put("label", _checked_ids(labels, ignore_index, arguments))
 
 
-def _checked_ids(labels: Checked, ignore_index: Any, classes: int, inputs: Inputs) -> Checked:
+def add_one_or_several(arguments: Arguments, labels: Any, ignore_index: Any) -> None:
+    """One class id for each row, or a last axis of them."""
+    labels = _class_ids("labels", labels)
+    if arguments.classes == 0:
+        raise ValueError(f"logits must have at least one class, got shape {arguments.shape}")
+    if not _has_axis_more(labels, arguments):
+        add_class_ids(arguments, labels, ignore_index, "several for each row go on one more axis")
+    elif is_symbolic_dim(labels.shape[-1]) or labels.shape[-1] == 0:
+        raise ValueError(
+            f"labels must have a fixed, positive number of ids for each row, got {labels.shape}"
+        )
+    else:
+        arguments.put("listed", _checked_ids(labels, ignore_index, arguments))
+
+
+def add_excluded(arguments: Arguments, exclude: Any) -> None:
+    if exclude is None:
+        return
+    ids = _class_ids("exclude", exclude)
+    if not _has_axis_more(ids, arguments):
+        raise ValueError(
+            f"exclude must have the rows' shape {arguments.rows} and one more axis, got "
+            f"{ids.shape}; for one class in each row, pass exclude[..., None]"
+        )
+    classes = arguments.known_classes
+    if on_host(ids) and (invalid := ids[(ids >= classes) & _may_raise(arguments, ids)]).size:
+        raise ValueError(f"exclude must be negative or lie in [0, {classes}), got {invalid[0]}")
+    if ids.shape[-1] != 0:
+        # Not so far below 0 that a shard's offset wraps it around.
+        arguments.put("exclude", narrowed(ids).clip(min=-1))
+
+
+def _may_raise(arguments: Arguments, ids: Checked) -> Any:
+    """Where an invalid id is in a row that is known to count."""
+    counts = _known_to_count(arguments.inputs)
+    return np.expand_dims(counts, -1) if ids.ndim > len(arguments.rows) else counts
+
+
+def _checked_ids(labels: Checked, ignore_index: Any, arguments: Arguments) -> Checked:
     if ignore_index is not None and type(ignore_index) is not int:
         ignore_index = check.one_integer("ignore_index", ignore_index)
         if not on_host(ignore_index):
@@ -72,11 +121,9 @@ def _checked_ids(labels: Checked, ignore_index: Any, classes: int, inputs: Input
     if not on_host(labels):
         return _canonical_on_device(labels, ignore_index)
     label = _canonical(labels, ignore_index, np)
-    if is_symbolic_dim(classes):
+    if is_symbolic_dim(classes := arguments.known_classes):
         return label
-    if "num_classes" in inputs and on_host(inputs["num_classes"]):
-        classes = int(inputs["num_classes"])
-    invalid = ((label == _NEGATIVE) | (label >= classes)) & _known_to_count(inputs)
+    invalid = ((label == INVALID) | (label >= classes)) & _may_raise(arguments, label)
     if invalid.any():
         ignored = "" if ignore_index is None else f" or equal ignore_index ({ignore_index})"
         raise ValueError(f"labels must lie in [0, {classes}){ignored}, got {labels[invalid][0]}")
@@ -93,7 +140,7 @@ def narrowed(ids: Checked, xp: Any = None) -> Checked:
 
 def _canonical(labels: Checked, ignore_index: int | None, xp: Any = jnp) -> Checked:
     label = narrowed(labels, xp)
-    label = xp.where(label < 0, np.int32(_NEGATIVE), label)
+    label = xp.where(label < 0, np.int32(INVALID), label)
     bounds = np.iinfo(labels.dtype)
     if ignore_index is None or not bounds.min <= ignore_index <= bounds.max:
         return label

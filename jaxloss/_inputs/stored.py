@@ -5,8 +5,10 @@ not at all. A row's maximum then no longer equals its largest logit, nor its mas
 targets.
 """
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import mlir
+from jax.typing import DTypeLike
 
 from jaxloss._inputs.table import Inputs, Per, described
 from jaxloss._primitives.identity import identity_primitive
@@ -27,6 +29,13 @@ def as_stored(inputs: Inputs) -> Inputs:
         return x if described(name).per in (Per.STATE, Per.HEAD) else rounded(x)
 
     return {name: pinned(name, x) for name, x in inputs.items()}
+
+
+def sent_as(name: str, x: Array, operand_type: DTypeLike | None) -> DTypeLike:
+    """An operand that its matmul will narrow is narrowed before it goes to another device."""
+    if operand_type is None or described(name).per not in (Per.STATE, Per.HEAD):
+        return x.dtype
+    return min(x.dtype, jnp.dtype(operand_type), key=lambda dtype: dtype.itemsize)
 
 
 def cast_before_gathered(inputs: Inputs) -> Inputs:

@@ -9,15 +9,16 @@ import numpy as np
 Inputs = dict[str, Any]
 """A call's arrays, by their names in the table. What was not given is left out."""
 
-IGNORED = -1
-"""In a `label`. Any other negative value is invalid."""
+IGNORED, INVALID = -1, -2
+"""The negative values of a label."""
 
 
 class Per(Enum):
     """The axes of an input or a result."""
 
     CALL = "one number"
-    ROW = "one per row"
+    ROW = "one per row"  # and maybe further axes, which are never split
+    SHARED = "of any shape, and never split"
     CLASS = "one per class"
     LOGIT = "one per logit"
     STATE = "one per row and feature"
@@ -29,7 +30,7 @@ class Range(NamedTuple):
     words: str
 
 
-Reader = Literal["source", "arithmetic", "weighing", "metrics"]
+Reader = Literal["source", "arithmetic", "weighing", "function", "metrics"]
 
 
 class Input(NamedTuple):
@@ -42,11 +43,14 @@ class Input(NamedTuple):
     fill: float = 0  # where a layout pads it
     fill_needs: str = ""  # the input without which padded rows or classes would count
     scores: bool = False  # whether every class shard must have its own
+    or_one: bool = False  # whether one number may stand for all rows
     barrier: bool = False  # whether a CPU must store it, so that all passes read the same bits
 
 
 _POSITIVE = Range(lambda x: (x > 0) & (x < np.inf), "positive and finite")
 _SHARE = Range(lambda x: (x >= 0) & (x <= 1), "between 0 and 1")
+_FINITE = Range(lambda x: abs(x) < np.inf, "finite")
+_OPTION = Input(Per.ROW, "arithmetic", or_one=True)
 _LOGITS = Input(Per.LOGIT, "source", gradient="rule", fill=-np.inf, scores=True, barrier=True)
 
 TABLE = {
@@ -62,27 +66,33 @@ TABLE = {
     "teacher_head": Input(Per.HEAD, "source", gradient="none", scores=True),
     "teacher_bias": Input(Per.CLASS, "source", gradient="none"),
     "label": Input(Per.ROW, "arithmetic", "labels", fill=IGNORED, fill_needs="num_classes"),
+    "listed": Input(Per.ROW, "arithmetic", "labels", fill=IGNORED, fill_needs="num_classes"),
+    "exclude": Input(Per.ROW, "arithmetic", fill=-1, fill_needs="num_classes"),
     "num_classes": Input(Per.CALL, "arithmetic", fill_needs="num_classes"),
-    "label_smoothing": Input(Per.CALL, "arithmetic", default=0, valid=_SHARE),
-    "z_loss": Input(
-        Per.CALL, "arithmetic", default=0, valid=Range(lambda x: abs(x) < np.inf, "finite")
-    ),
+    "label_smoothing": _OPTION._replace(default=0, valid=_SHARE),
+    "z_loss": _OPTION._replace(default=0, valid=_FINITE),
+    "label_weight": _OPTION._replace(default=1, valid=_FINITE),
     "softcap": Input(Per.CALL, "arithmetic", valid=_POSITIVE, gradient="rule"),
     "teacher_softcap": Input(Per.CALL, "arithmetic", valid=_POSITIVE, gradient="none"),
-    "temperature": Input(
-        Per.CALL, "arithmetic", default=1, valid=_POSITIVE, gradient="rule", fill=1
-    ),
+    "temperature": _OPTION._replace(default=1, valid=_POSITIVE, gradient="rule", fill=1),
     "weights": Input(Per.ROW, "weighing"),
     "class_weights": Input(Per.CLASS, "weighing"),
     "denominator": Input(Per.CALL, "weighing", valid=Range(lambda x: x == x, "a number")),
+    "data": Input(Per.ROW, "function"),
+    "closure": Input(Per.SHARED, "function", "a value that the function closes over"),
     **dict.fromkeys(("loss", "log_prob", "rank", "valid", "groups"), Input(Per.ROW, "metrics")),
 }
 
 
+def kind_of(name: str) -> str:
+    """The leaves of a pytree share an entry, and are called `data/0`, `data/1` and so on."""
+    return name.partition("/")[0]
+
+
 def described(name: str) -> Input:
-    if name not in TABLE:
+    if (kind := kind_of(name)) not in TABLE:
         raise KeyError(f"{name!r} is not in the table of inputs, {__name__}.TABLE")
-    return TABLE[name]
+    return TABLE[kind]
 
 
 def read_by(reader: Reader, inputs: Inputs) -> Inputs:
@@ -95,4 +105,4 @@ def is_parameter(name: str) -> bool:
 
 
 def public_name(name: str) -> str:
-    return described(name).argument or name
+    return described(name).argument or kind_of(name)

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from jaxloss._inputs.stored import cast_before_gathered
+from jaxloss._inputs.stored import cast_before_gathered, sent_as
 from jaxloss._inputs.table import Inputs, Per, described
 from jaxloss._layout import AnyMesh, MeshLayout, PlacedLayout, axis_names, checked_layout, is_mapped
 from jaxloss._layout.mapped import check_shards
@@ -39,6 +40,7 @@ def distribute(
     results: Any,
     layout: MeshLayout | None,
     transposed: frozenset[str] = frozenset(),
+    operand_type: DTypeLike | None = None,
 ) -> Any:
     """Runs `local` on each device's share of canonical `inputs`.
 
@@ -101,7 +103,10 @@ def distribute(
 
     out_specs = jax.tree.map(lambda per: real.spec(roles_of_result(per)), results)
     run = OnDevices(on_device, mesh, frozenset(taken), specs, out_specs)
-    inputs = {name: _resharded(x, mesh, specs[name]) for name, x in inputs.items()}
+    inputs = {
+        name: _sent(x, sent_as(name, x, operand_type), mesh, specs[name], given)
+        for name, x in inputs.items()
+    }
     # The layout may name a `vmap`'s own axis, which another `vmap` would not have.
     found = run.as_it_stands(inputs) if mapped.names else run(inputs)
     return jax.tree.map(
@@ -137,12 +142,30 @@ def _reduced_as_varying(x: Array) -> Array:
     return vary(x, jax.typeof(x).manual_axis_type.reduced)
 
 
+def _sent(x: Array, dtype: DTypeLike, mesh: AnyMesh, spec: PartitionSpec, given: bool) -> Array:
+    """`x` where `spec` wants it, moved as `dtype`. Its gradient comes back in its own type."""
+    if dtype == x.dtype:
+        return _resharded(x, mesh, spec)
+
+    @jax.custom_jvp
+    def narrowly(x: Array) -> Array:
+        moved = _resharded(x.astype(dtype), mesh, spec)
+        if given and mesh.auto_axes:
+            on_auto = NamedSharding(mesh, _only(spec, mesh.auto_axes).update(reduced=frozenset()))
+            moved = lax.with_sharding_constraint(lax.optimization_barrier(moved), on_auto)
+        return moved.astype(x.dtype)
+
+    narrowly.defjvp(lambda at, along: (narrowly(*at), _resharded(along[0], mesh, spec)))
+    return narrowly(x)
+
+
+def _only(spec: PartitionSpec, axes: tuple[str, ...]) -> PartitionSpec:
+    kept = [tuple(n for n in axis_names(entry) if n in axes) or None for entry in spec.partitions]
+    return spec.update(partitions=kept)
+
+
 def _resharded(x: Array, mesh: AnyMesh, spec: PartitionSpec) -> Array:
     """The compiler moves arrays over Auto axes unasked, but not over Explicit ones."""
     if not mesh.explicit_axes:
         return x
-    explicit = [
-        tuple(name for name in axis_names(entry) if name in mesh.explicit_axes) or None
-        for entry in spec.partitions
-    ]
-    return jax.reshard(x, NamedSharding(mesh, spec.update(partitions=explicit)))
+    return jax.reshard(x, NamedSharding(mesh, _only(spec, mesh.explicit_axes)))

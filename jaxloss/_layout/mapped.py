@@ -50,7 +50,7 @@ def _check_classes(axis: str, varying: set[str], inputs: Inputs) -> None:
             )
     # Gathered hidden states are typed as varying, and their gradient is right as it is.
     for name in sorted(varying):
-        if described(name).per in (Per.CALL, Per.ROW):
+        if described(name).per in (Per.CALL, Per.ROW, Per.SHARED):
             raise ValueError(
                 f"{public_name(name)} varies over mesh axis {axis!r}, which splits the classes; "
                 "every class shard needs the same one, so leave that axis out of its in_specs"

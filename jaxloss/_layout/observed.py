@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, AxisType
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
@@ -68,6 +69,7 @@ class TracedHead(NamedTuple):
     hidden: tuple[int, ...]
     head: tuple[int, ...]
     transposed: Names
+    operand_type: DTypeLike | None
 
 
 class Observed(NamedTuple):
@@ -79,7 +81,7 @@ class Observed(NamedTuple):
 
 def observe(module: ir.Module, call: TracedHead) -> Observed | None:
     """None if the program does not tell."""
-    (around, hidden, head, transposed), placed = call, _placements(module)
+    (around, hidden, head, transposed, _), placed = call, _placements(module)
     if not jax.config.jax_use_shardy_partitioner or not are_counted(hidden):
         return None
     meshes = [each.mesh for each in placed if any(each.axes)]

@@ -50,16 +50,25 @@ class Shards:
         axes = varying_axes((arrays, row)) - set(self.classes)
         return vary(arrays, axes | set(self.classes)), vary(row, axes)
 
+    def _in_own_slot(self, own: Array) -> Array:
+        """A sum of such buffers is a gather whose derivatives are right to every order."""
+        slots = jnp.arange(self.class_shards).reshape(-1, *(1,) * own.ndim)
+        return jnp.where(slots == lax.axis_index(self.classes), own, 0)
+
+    def gathered(self, own: Any) -> Any:
+        return self.sum_over_classes(jax.tree.map(self._in_own_slot, own))
+
     @jax.named_scope("merge_class_shards")
     def merge(self, fold: Fold, summary: Summary, row: Row) -> Summary:
         """Merges all class shards' summaries in one collective, which differentiates to none."""
-        leaves, structure = jax.tree.flatten(summary)
-        own = stacked(leaves)
-        slots = jnp.arange(self.class_shards).reshape(-1, *(1,) * own.ndim)
-        # A sum of one-slot buffers is a gather whose derivatives are right to every order.
-        everyone = self.sum_over_classes(jnp.where(slots == lax.axis_index(self.classes), own, 0))
+        # What is picked from several columns is 0 on all shards but one, and needs no slots.
+        picked = {name: x for name, x in summary.sums.items() if x.ndim > row["counted"].ndim}
+        reduced = {name: x for name, x in summary.sums.items() if name not in picked}
+        leaves, structure = jax.tree.flatten(summary._replace(sums=reduced))
+        everyone, picked = self.sum_over_classes((self._in_own_slot(stacked(leaves)), picked))
         parts = jax.tree.unflatten(structure, _unstacked(everyone, 1))
-        return merge_stacked(fold, parts, row, DIFFERENTIABLE)
+        shift, sums = merge_stacked(fold, parts, row, DIFFERENTIABLE)
+        return Summary(shift, sums | picked)
 
 
 def stacked(parts: Sequence[Array]) -> Array:

@@ -21,6 +21,7 @@ def roles_per(per: Per, rows: int, transposed: bool = False) -> Roles:
     """Of an input or a result, in a call with this many row axes."""
     return {
         Per.CALL: (),
+        Per.SHARED: (),
         Per.ROW: (*range(rows),),
         Per.CLASS: (CLASSES,),
         Per.LOGIT: (*range(rows), CLASSES),
@@ -30,9 +31,12 @@ def roles_per(per: Per, rows: int, transposed: bool = False) -> Roles:
 
 
 def roles_of(inputs: Inputs, transposed: frozenset[str]) -> dict[str, Roles]:
+    wide = [x for name, x in inputs.items() if described(name).per in (Per.LOGIT, Per.STATE)]
+    rows = wide[0].ndim - 1 if wide else max(x.ndim for x in inputs.values())
+
     def roles(name: str, x: Array) -> Roles:
         per = described(name).per
-        full = roles_per(per, x.ndim - (per is not Per.ROW), name in transposed)
+        full = (*roles_per(per, rows, name in transposed), *(None,) * x.ndim)[: x.ndim]
         if per is not Per.LOGIT or x.dtype != bool:
             return full
         # A mask is broadcast along its axes of size 1.

@@ -73,8 +73,7 @@ class Dispatch:
         return jax.ShapeDtypeStruct((math.prod(rows), classes), self.logits.dtype)
 
     def _engine(self, backend: Backend) -> Engine:
-        merge = self.shards.merge if self.shards.classes else None
-        return Engine(backend, merge, self.shards.automatic)
+        return Engine(backend, self.shards if self.shards.classes else None, self.shards.automatic)
 
     @property
     def plain(self) -> Engine:
@@ -146,7 +145,7 @@ class Dispatch:
         if head and seen and seen.split and seen.divides and not program.mapped:
             local = self._on_shards(seen.split, seen.mesh)
             of_part = partial(function, local._engine(local._backend(program)))
-            return partial(on_each_device, of_part, seen.split, seen.mesh, head.transposed, like)
+            return partial(on_each_device, of_part, seen.split, seen.mesh, head, like)
         automatic &= seen is None or seen.split is not None
         whole = replace(self, shards=replace(self.shards, automatic=automatic))
         engine = whole._engine(whole._backend(program))

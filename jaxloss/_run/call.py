@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, get_args
 
 import jax
+from jax.typing import DTypeLike
 
 from jaxloss._inputs.axes import classes_back, classes_last, original_axis
 from jaxloss._inputs.checks import choice
@@ -42,6 +43,10 @@ class Call(ABC):
     def transposed(self) -> frozenset[str]:
         return frozenset()
 
+    @property
+    def operand_type(self) -> DTypeLike | None:
+        return None
+
     def dispatch(
         self,
         kind: str,
@@ -60,10 +65,15 @@ class Call(ABC):
         return self._run(inputs | noted)
 
     @partial(jax.jit, static_argnums=0)
-    @jax.named_scope("jaxloss")
     def _run(self, inputs: Inputs) -> Any:
+        return self.of_inputs(inputs)
+
+    @jax.named_scope("jaxloss")
+    def of_inputs(self, inputs: Inputs) -> Any:
         canonical = classes_last(as_stored(inputs), self.axes)
-        found = distribute(self.on_device, canonical, self.results, self.layout, self.transposed)
+        found = distribute(
+            self.on_device, canonical, self.results, self.layout, self.transposed, self.operand_type
+        )
         return (
             classes_back(found, inputs["logits"], self.axes) if self.results is Per.LOGIT else found
         )

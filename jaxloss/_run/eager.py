@@ -16,12 +16,12 @@ from jax import Array, lax
 from jaxloss._inputs.table import described, is_parameter
 from jaxloss._primitives.linear_map import (
     differentiated_as,
-    is_zero,
     jvp_of_perturbed,
     linear_map,
     vjp_of_given,
     zero_tangents,
 )
+from jaxloss._primitives.with_rules import pushed_forward
 from jaxloss._run.rules import for_backward, perturbed
 from jaxloss._run.weighted import Point, Weighted, lazily
 from jaxloss_kernels.product import product, scaled, spoiled
@@ -33,25 +33,34 @@ eagerly = jax.custom_jvp(lazily, nondiff_argnums=(0,))
 
 class _Kept(NamedTuple):
     point: Point
-    losses: Array
+    read: Row  # the outputs that the loss follows from
     measured: Any  # None, like `ahead`, where it is not read
     ahead: Any
+
+    @property
+    def weights(self) -> Array:
+        return self.point[2]["weights"]
 
 
 @partial(eagerly.defjvp, symbolic_zeros=True)
 def _eagerly_jvp(how: Weighted, primals: tuple[Point], tangents: Any) -> Any:
-    (point,), ((of_arrays, of_row, of_weights),) = primals, tangents
+    (point,), ((of_arrays, of_row, of_outer),) = primals, tangents
     moving = perturbed(of_arrays | of_row)
-    by_rule = is_zero(of_weights) and all(described(name).gradient == "rule" for name in moving)
+    by_rule = {described(name).gradient for name in moving} == {"rule"}
     if not by_rule or (how.sums is None and any(map(is_parameter, moving))):
         return jvp_of_perturbed(partial(lazily, how), primals, tangents)
     rule = _Rule(how, frozenset(moving))
     held = how.pipeline.held_for(point[0], rule.wanted)
-    outputs, measured, ahead = for_backward(how.pipeline, held, *point)
-    results = how.total(outputs["loss"], point[2]), outputs
-    kept = _Kept(point, outputs["loss"], measured, ahead)
-    tangent = linear_map(rule.pushforward, rule.pullback, kept, moving, results, opaque=False)
-    return (*results, measured), (*tangent, zero_tangents(measured))
+    outputs, measured, ahead = for_backward(how.pipeline, held, *point, None)
+    kept = _Kept(point, how.pipeline.read(outputs), measured, ahead)
+    total = partial(how.total, kept.read, point[1])
+    results = total(point[2]), outputs
+    of_total, of_outputs = linear_map(
+        rule.pushforward, rule.pullback, kept, moving, results, opaque=False
+    )
+    if beside := perturbed(of_outer):
+        of_total += pushed_forward(total, point[2], beside)
+    return (*results, measured), (of_total, of_outputs, zero_tangents(measured))
 
 
 @dataclass(frozen=True)
@@ -85,18 +94,19 @@ class _Rule:
         return {name: (arrays | row)[name] for name in sorted(self.wanted)}
 
     def _plain(self, kept: _Kept, moved: Arrays) -> tuple[Array, Row]:
-        arrays, row, weights = kept.point
+        pipeline, (arrays, row, outer) = self.how.pipeline, kept.point
         # The plain form cleans a row of NaN, so its weight must carry that to its derivatives.
-        weights = spoiled(jnp.isnan(kept.losses) & (weights != 0), weights)
-        outputs = self.how.pipeline.plain_outputs(arrays, row, moved)
-        return self.how.total(outputs["loss"], weights), outputs
+        unsound = jnp.isnan(pipeline.losses(*lax.stop_gradient((kept.read, row, outer))))
+        weights = spoiled(unsound & (kept.weights != 0), kept.weights)
+        outputs = pipeline.plain_outputs(arrays, row, moved)
+        return self.how.total(outputs, row, outer | {"weights": weights}), outputs
 
     def _gradients(self, kept: _Kept, cotangents: Any) -> Arrays:
         """In the loss's type. A `custom_jvp` keeps all its operands, so it gets no unread one."""
 
         def plain(kept: _Kept, cotangents: Any) -> Arrays:
             gradients = vjp_of_given(partial(self._plain, kept), self._trained(kept), cotangents)
-            return {name: x.astype(kept.losses.dtype) for name, x in gradients.items()}
+            return {name: x.astype(kept.weights.dtype) for name, x in gradients.items()}
 
         if jax.tree.leaves(cotangents[1]):
             anew = differentiated_as(plain, partial(self._anew, self.wanted))
@@ -105,15 +115,14 @@ class _Rule:
         return differentiated_as(plain, self._scaled)(kept, cotangents)
 
     def _anew(self, names: Names, kept: _Kept, cotangents: Any) -> Arrays:
-        (arrays, row, weights), (of_total, of_outputs) = kept.point, cotangents
+        (arrays, row, outer), (of_total, of_outputs) = kept.point, cotangents
         given = {name: x for name, x in of_outputs.items() if x is not None}
         if of_total is not None:
-            of_losses = vjp_of_given(
-                partial(self.how.total, weights=weights), kept.losses, of_total
-            )
-            given["loss"] = of_losses + given.get("loss", 0)
+            total = partial(self.how.total, row=row, outer=outer)
+            for name, x in vjp_of_given(total, kept.read, of_total).items():
+                given[name] = x + given.get(name, 0)
         gradients = self.how.pipeline.gradients(names, arrays, row, kept.measured, given)
-        return {name: x.astype(kept.losses.dtype) for name, x in gradients.items()}
+        return {name: x.astype(kept.weights.dtype) for name, x in gradients.items()}
 
     def _finished(self, names: Names, kept: _Kept, by: Array) -> Arrays:
         """The gradients that were made ahead, times one number or one for each row."""
@@ -129,7 +138,7 @@ class _Rule:
         if not self.how.sums:
             return self._finished(self.wanted, kept, of_total)
         shared = frozenset(filter(is_parameter, self.wanted))
-        (of_rows,) = jax.linear_transpose(self.how.summed, kept.losses)(of_total)
+        (of_rows,) = jax.linear_transpose(self.how.summed, kept.weights)(of_total)
         gradients = self._finished(self.wanted - shared, kept, of_rows)
         if not shared:
             return gradients

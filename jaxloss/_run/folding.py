@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxloss._inputs.table import is_parameter
 from jaxloss._primitives.batched_by import batched_by
+from jaxloss._run.row_function import is_shared
 from jaxloss._run.weighted import Point, Scores, Weighted
 from jaxloss_kernels.source import Arrays
 
@@ -27,10 +28,10 @@ def folding_vmap(score: Scorer, how: Weighted, point: Point) -> Scores:
 
 
 def _folded(score: Scorer, how: Weighted, size: int, mapped: Any, point: Point) -> Scores | None:
-    """None unless the head and the scalar options are shared."""
-    (arrays, row, weights), is_mapped = point, mapped[0] | mapped[1]
+    """None unless the head, the scalar options and what a row function closes over are shared."""
+    (arrays, row, outer), is_mapped = point, mapped[0] | mapped[1] | mapped[2]
     scalars = {name for name, x in row.items() if x.ndim == is_mapped[name]}
-    shared = scalars | {*filter(is_parameter, arrays)}
+    shared = scalars | {*filter(is_parameter, arrays), *filter(is_shared, outer)}
     if not is_mapped["hidden"] or any(is_mapped[name] for name in shared):
         return None
     # The call's `shard_map` could not take in the Explicit mesh axis that splits this one.
@@ -49,6 +50,4 @@ def _folded(score: Scorer, how: Weighted, size: int, mapped: Any, point: Point) 
     logits = jax.ShapeDtypeStruct((size, *dispatch.logits.shape), dispatch.logits.dtype)
     pipeline = replace(how.pipeline, dispatch=replace(dispatch, logits=logits))
     folded = Weighted(pipeline, None if how.sums is None else (size, *how.sums))
-    return folding_vmap(
-        score, folded, (fold_rows(arrays), fold_rows(row), fold(weights, mapped[2]))
-    )
+    return folding_vmap(score, folded, (fold_rows(arrays), fold_rows(row), fold_rows(outer)))

@@ -1,21 +1,23 @@
 """A loss on one device: its rows are weighed, run through the fitting rule, and reduced."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxloss._inputs.arguments import Reduction
-from jaxloss._inputs.table import Inputs, Per, described, read_by
+from jaxloss._inputs.table import IGNORED, Inputs, Per, described, read_by
 from jaxloss._layout.shards import Shards
 from jaxloss._run.call import Call
 from jaxloss._run.eager import eagerly
 from jaxloss._run.folding import folding_vmap
+from jaxloss._run.row_function import is_shared
 from jaxloss._run.rules import Pipeline, may_count
-from jaxloss._run.weighted import Weighted, lazily
-from jaxloss._run.weights import RowWeights, Weighing, divided, weigh
+from jaxloss._run.weighted import Point, Weighted, lazily
+from jaxloss._run.weights import RowWeights, Weighing, divided
 from jaxloss._stats import RowStats
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.arithmetic.ranking import UNRANKED
@@ -25,9 +27,18 @@ from jaxloss_kernels.source import Source
 from jaxloss_kernels.tiles import Row, accumulator_type
 
 
+class Prepared(NamedTuple):
+    """One device's inputs, as the derivative rules take them."""
+
+    pipeline: Pipeline
+    weighing: Weighing
+    weights: RowWeights
+    point: Point
+
+
 @dataclass(frozen=True)
 class LossCall(Call):
-    """Gives the loss, with the entropy or the `RowStats` beside it if the objective has them."""
+    """Gives the loss, with the `RowStats` beside it if the objective has them."""
 
     objective: Objective
     source: Source
@@ -35,70 +46,95 @@ class LossCall(Call):
 
     @property
     def results(self) -> Any:
-        loss = Per.ROW if self.reduction == "none" else Per.CALL
-        return (loss, Per.ROW) if self.objective.statistics else loss
+        return (self.loss_axes, Per.ROW) if self.objective.statistics else self.loss_axes
+
+    @property
+    def loss_axes(self) -> Per:
+        return Per.ROW if self.reduction == "none" else Per.CALL
 
     @property
     def transposed(self) -> frozenset[str]:
         return self.source.transposed
 
+    @property
+    def operand_type(self) -> DTypeLike | None:
+        return self.source.dtype
+
     def on_device(self, shards: Shards, inputs: Inputs) -> Any:
         if not self.source.tiled or inputs["hidden"].ndim > 1:
-            return self._evaluate(shards, inputs)
+            return self.evaluate(self._prepared(shards, inputs))
         # The head's passes tell a row's entry from a scalar by its axes.
         one_row = {
             name: x[None]
             for name, x in inputs.items()
             if described(name).per in (Per.ROW, Per.STATE)
         }
-        return jax.tree.map(jnp.squeeze, self._evaluate(shards, inputs | one_row))
+        found = self.on_device(shards, inputs | one_row)
+        return jax.tree.map(lambda x: x[0] if x.ndim else x, found)
 
-    def _evaluate(self, shards: Shards, inputs: Inputs) -> Any:
-        objective, source, reduction = self.objective, self.source, self.reduction
+    def evaluate(self, prepared: Prepared) -> Any:
+        loss, outputs, measured, weights = self.scored(prepared)
+        return (loss, _row_stats(outputs, measured, weights)) if self.objective.statistics else loss
+
+    def _prepared(self, shards: Shards, inputs: Inputs) -> Prepared:
+        objective, source = self.objective, self.source
         arrays, logits = source.prepared(read_by("source", inputs))
         dispatch = self.dispatch(objective.name, arrays, logits, shards, source.tiled)
-        pipeline = Pipeline(objective, source, dispatch)
-        weighing = Weighing(inputs, shards, reduction)
+        weighing = Weighing(inputs, shards, self.reduction)
         weights = weighing.row_weights(logits.shape, accumulator_type(logits.dtype))
-        row = _row(shards, inputs, weights, logits.shape[-1], objective.statistics)
-        arrays, (row, scale) = shards.spread(arrays, (row, weights.scale))
+        row = _row(shards, inputs, weights, logits.shape[-1], objective)
+        outer = read_by("function", inputs) | {"weights": weights.scale}
+        arrays, (row, spread) = shards.spread(arrays, (row, outer))
+        outer |= {name: x for name, x in spread.items() if not is_shared(name)}
+        return Prepared(
+            Pipeline(objective, source, dispatch), weighing, weights, (arrays, row, outer)
+        )
 
-        fixed_mean = reduction == "mean" and not weighing.may_be_learned
+    def scored(self, prepared: Prepared) -> tuple[Array, Row, Measured, RowWeights]:
+        """The reduced loss, what it was made from, and the weights as the targets leave them."""
+        (pipeline, weighing, weights, (arrays, row, outer)), reduction = prepared, self.reduction
+        objective, source = self.objective, self.source
+        # Excluding all of a teacher's classes drops a row, which only its logits tell.
+        may_drop = "exclude" in row and "teacher_head" in arrays
+        fixed_mean = reduction == "mean" and not weighing.may_be_learned and not may_drop
         in_advance = _in_one_pass(pipeline, reduction) or (source.keeps_gradients and fixed_mean)
         if in_advance and reduction == "mean":
             # Dividing first leaves a cotangent of 1, which costs no pass over the gradient.
-            scale = divided(scale, weighing.divisor(weights.weight))
+            outer = outer | {"weights": divided(outer["weights"], weighing.divisor(weights.weight))}
         score = eagerly if in_advance or source.keeps_gradients else lazily
         how = Weighted(pipeline, None if reduction == "none" else ())
-        total, outputs, measured = folding_vmap(score, how, (arrays, row, scale))
+        total, outputs, measured = folding_vmap(score, how, (arrays, row, outer))
         judged = weights.with_targets(objective.target_sums(measured))
         if objective.judges_targets:
-            result, weights = weighing.of_losses(outputs["loss"], judged), judged
+            loss = weighing.of_losses(outputs["loss"], judged)
         elif in_advance:
-            result = shards.sum_over_batch(total)
+            loss = weighing.shards.sum_over_batch(total)
         else:
-            result = weighing.reduced(total, outputs["loss"], judged)
-        if objective.statistics:
-            return result, _row_stats(outputs, measured, weights)
-        return (
-            (result, weigh(outputs["entropy"], scale, scale == 0))
-            if "entropy" in outputs
-            else result
-        )
+            loss = weighing.reduced(total, pipeline.losses(outputs, row, outer), judged)
+        return loss, outputs, measured, judged
 
 
-def _row(shards: Shards, inputs: Inputs, weights: RowWeights, width: int, statistics: bool) -> Row:
-    """What the tile arithmetic needs to know of each row. Only the numeric options have a range."""
-    row = {
-        name: x.astype(weights.weight.dtype if described(name).valid else jnp.int32)
-        for name, x in read_by("arithmetic", inputs).items()
-    }
-    scored = weights.real if statistics else weights.real & may_count(weights.weight)
+def _row(
+    shards: Shards, inputs: Inputs, weights: RowWeights, width: int, objective: Objective
+) -> Row:
+    """What the tile arithmetic needs to know of each row."""
+    scored = weights.real if objective.statistics else weights.real & may_count(weights.weight)
     # Invalid rows that count are computed too, so that their gradients are NaN.
-    row["counted"] = (scored | (weights.weight != 0)).astype(jnp.int32)
+    counted = scored | (weights.weight != 0)
+
+    def entry(name: str, x: Array) -> Array:
+        if (valid := described(name).valid) is None:  # only the numeric options have a range
+            return x.astype(jnp.int32)
+        x = x.astype(weights.weight.dtype)
+        return jnp.where(counted | valid.holds(x), x, described(name).fill) if x.ndim else x
+
+    row = {name: entry(name, x) for name, x in read_by("arithmetic", inputs).items()}
+    row["counted"] = counted.astype(jnp.int32)
+    if "listed" in row:
+        row["entries"] = (row["listed"] != IGNORED).astype(jnp.int32)
     first_column = shards.first_column(width)
     row = from_column(row, first_column)
-    return row | {"first_column": first_column} if statistics else row
+    return row | {"first_column": first_column} if objective.finds_classes else row
 
 
 def _in_one_pass(pipeline: Pipeline, reduction: Reduction) -> bool:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh
 
-from jaxloss._inputs.stored import cast_before_gathered
-from jaxloss._inputs.table import TABLE, Per
+from jaxloss._inputs.stored import cast_before_gathered, sent_as
+from jaxloss._inputs.table import TABLE, Per, described, kind_of
+from jaxloss._layout.observed import TracedHead
 from jaxloss._layout.shards import Shards
 from jaxloss._layout.split import CLASSES, Roles, Split, roles_per
 from jaxloss_kernels.operands import from_column
-from jaxloss_kernels.source import Arrays, Names
+from jaxloss_kernels.source import Arrays
 from jaxloss_kernels.tiles import Row
 from jaxloss_kernels.varying import vary, varying_axes
 
@@ -26,9 +27,9 @@ they have an input's name, and otherwise the rows' or none."""
 
 def _map_named(function: Callable[[Any, Per, Array], Any], tree: Any) -> Any:
     def visit(path: Any, x: Array) -> Any:
-        name = getattr(path[-1], "key", None) if path else None
-        if name in TABLE and TABLE[name].per is not Per.CALL:
-            return function(name, TABLE[name].per, x)
+        name = getattr(path[-1], "key", "") if path else ""
+        if kind_of(name) in TABLE and (per := described(name).per) not in (Per.CALL, Per.ROW):
+            return function(name, per, x)
         return function(name, Per.ROW if x.ndim else Per.CALL, x)
 
     return jax.tree.map_with_path(visit, tree)
@@ -52,7 +53,7 @@ def on_each_device(
     function: Pass,
     split: Split,
     mesh: AbstractMesh,
-    transposed: Names,
+    head: TracedHead,
     like: Any,
     arrays: Arrays,
     row: Row,
@@ -62,7 +63,7 @@ def on_each_device(
     shards, rank = Shards(split.batch, split(CLASSES)), arrays["hidden"].ndim - 1
 
     def roles(name: Any, per: Per) -> Roles:
-        return roles_per(per, rank, name in transposed)
+        return roles_per(per, rank, name in head.transposed)
 
     specs = partial(_map_named, lambda name, per, _: split.spec(roles(name, per)))
 
@@ -74,13 +75,15 @@ def on_each_device(
             x = x.astype(jnp.bfloat16)
         return vary(lax.psum(x, parts), own)
 
-    def local(arrays: Arrays, row: Row, *rest: Any) -> Any:
-        width = arrays["head"].shape[roles("head", Per.HEAD).index(CLASSES)]
-        arrays, (row, rest) = shards.spread(arrays, (row, rest))
+    def local(sent: Arrays, row: Row, *rest: Any) -> Any:
+        width = sent["head"].shape[roles("head", Per.HEAD).index(CLASSES)]
+        own = {name: x.astype(arrays[name].dtype) for name, x in sent.items()}
+        own, (row, rest) = shards.spread(own, (row, rest))
         row = from_column(row, shards.first_column(width))
-        return _map_named(summed, function(arrays, row, *rest))
+        return _map_named(summed, function(own, row, *rest))
 
-    operands = cast_before_gathered(arrays), row, *rest
+    sent = {name: x.astype(sent_as(name, x, head.operand_type)) for name, x in arrays.items()}
+    operands = cast_before_gathered(sent), row, *rest
     with jax.sharding.use_abstract_mesh(mesh):
         results = jax.shard_map(
             local, in_specs=specs(operands), out_specs=specs(like), axis_names={*mesh.auto_axes}

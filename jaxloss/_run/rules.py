@@ -16,9 +16,11 @@ from jaxloss._layout.observed import TracedHead
 from jaxloss._primitives.linear_map import is_zero, linear_map, zero_tangents
 from jaxloss._run.backends import Dispatch
 from jaxloss._run.partition import on_flat_rows
+from jaxloss._run.row_function import RowFunction, is_shared
+from jaxloss._run.weights import weigh
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.engine import Engine
-from jaxloss_kernels.source import Arrays, Job, Names, Source
+from jaxloss_kernels.source import Arrays, Job, Names, Seeds, Source
 from jaxloss_kernels.tiles import Row
 
 
@@ -29,13 +31,41 @@ class Pipeline:
     objective: Objective
     source: Source
     dispatch: Dispatch
+    function: RowFunction | None = None  # makes the loss from the objective's outputs
+
+    def read(self, outputs: Row) -> Row:
+        """Those that the loss follows from."""
+        return {
+            name: outputs[name] for name in (self.function.scores if self.function else ["loss"])
+        }
+
+    def losses(self, outputs: Row, row: Row, outer: Arrays) -> Array:
+        if self.function is None:
+            return outputs["loss"]
+        counted = row["counted"] != 0
+        return jnp.where(counted, self.function(outputs, counted, outer)[0], 0)
+
+    def weighted_losses(self, outputs: Row, row: Row, outer: Arrays) -> Array:
+        return weigh(self.losses(outputs, row, outer), outer["weights"], outer["weights"] == 0)
+
+    def measure_ahead(self, job: Job, outer: Arrays, wanted: Names) -> tuple[Measured, Arrays]:
+        """With the gradients of the sum of the weighted losses."""
+        shared = {name: x for name, x in outer.items() if is_shared(name)}
+
+        def cotangents(outputs: Row, row: Row, rows: Arrays) -> Row:
+            weighted = partial(self.weighted_losses, row=row, outer=shared | rows)
+            return jax.grad(lambda read: weighted(read).sum())(self.read(outputs))
+
+        rows = {name: x for name, x in outer.items() if name not in shared}
+        seeds = Seeds(rows, cotangents if self.function else None)
+        return self.source.measure_ahead(job, seeds, wanted)
 
     def _pass(self, method: Callable[..., Any], held: bool, engine: Engine, *operands: Any) -> Any:
         def of(arrays: Arrays, row: Row, *rest: Any) -> Any:
             return method(Job(engine, self.objective, arrays, row), *rest)
 
         # Merging row axes that the compiler has split would gather them.
-        flat = self.source.tiled and (held or not engine.automatic)
+        flat = self.source.tiled and (held or not engine.automatic or self.source.chunk_size)
         return on_flat_rows(of, *operands) if flat else of(*operands)
 
     def run(
@@ -49,7 +79,9 @@ class Pipeline:
         head = None
         if self.source.tiled and not held:
             shapes = arrays["hidden"].shape, arrays["head"].shape
-            head = TracedHead(mesh_around(arrays), *shapes, self.source.transposed)
+            head = TracedHead(
+                mesh_around(arrays), *shapes, self.source.transposed, self.source.dtype
+            )
         return self.dispatch(partial(self._pass, method, held), (arrays, row), rest, head)
 
     def plain_outputs(self, arrays: Arrays, row: Row, moved: Arrays) -> Row:
@@ -85,24 +117,29 @@ def perturbed(tangents: Arrays) -> Arrays:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def row_outputs(
-    pipeline: Pipeline, ahead: Names, arrays: Arrays, row: Row, weights: Array | None
+    pipeline: Pipeline,
+    ahead: Names,
+    arrays: Arrays,
+    row: Row,
+    outer: Arrays | None,
+    known: Measured | None,
 ) -> tuple[Row, Measured, Arrays]:
     """The objective's outputs, its measurements, and the gradients that are wanted `ahead`.
 
     Only the outputs are differentiable. Their backward pass keeps the inputs and the measurements,
-    and makes the logits' gradient anew.
+    and makes the logits' gradient anew. Measurements that are `known` are not taken again.
     """
     source, found = pipeline.source, {}
     if ahead:
         measured, found = pipeline.run(
-            partial(source.measure_ahead, wanted=ahead),
+            partial(pipeline.measure_ahead, wanted=ahead),
             arrays,
             row,
-            weights,
+            outer,
             held="logits" in ahead,
         )
     else:
-        measured = pipeline.run(source.measure, arrays, row)
+        measured = known or pipeline.run(source.measure, arrays, row)
     return pipeline.objective.outputs(measured, row), measured, found
 
 
@@ -113,11 +150,9 @@ def _saveable(x: Array) -> Array:
     return checkpoint_name(x, "jaxloss_row_statistics")
 
 
-def for_backward(
-    pipeline: Pipeline, ahead: Names, arrays: Arrays, row: Row, weights: Array | None
-) -> tuple[Row, Measured, Arrays]:
+def for_backward(pipeline: Pipeline, *operands: Any) -> tuple[Row, Measured, Arrays]:
     """`row_outputs`, in a form that a policy of `jax.checkpoint` can save, sparing a matmul."""
-    outputs, measured, found = row_outputs(pipeline, ahead, arrays, row, weights)
+    outputs, measured, found = row_outputs(pipeline, *operands)
     if pipeline.source.tiled:
         outputs, measured = jax.tree.map(_saveable, (outputs, measured))
     return outputs, measured, found
@@ -126,7 +161,7 @@ def for_backward(
 @partial(row_outputs.defjvp, symbolic_zeros=True)
 def _row_outputs_jvp(pipeline: Pipeline, ahead: Names, primals: Any, tangents: Any) -> Any:
     outputs, measured, found = for_backward(pipeline, ahead, *primals)
-    arrays, row, _ = primals
+    arrays, row, *_ = primals
     moving = perturbed(tangents[0] | tangents[1])
     trained = {name: x for name, x in moving.items() if described(name).gradient == "rule"}
     wanted = frozenset(trained)

@@ -72,7 +72,7 @@ def _normalize_jvp(logarithmic: bool, dispatch: Dispatch, primals: Any, tangents
 
     def pullback(engine: Engine, kept: tuple[Wide, Row], cotangent: Array) -> Array:
         wide, row = kept
-        if coarse and engine.merge_shards is None and fuses_rows(engine.backend, cotangent):
+        if coarse and engine.shards is None and fuses_rows(engine.backend, cotangent):
             # As a second result, the normalizer would split the forward pass into several kernels.
             # So would the parts that XLA shared with it, were the logits not widened first.
             wide = wide | {"logits": rounded(wide["logits"]).astype(jnp.float32)}

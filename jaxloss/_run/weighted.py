@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from jax import Array
 
 from jaxloss._run.rules import Pipeline, row_outputs
-from jaxloss._run.weights import weigh
 from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.source import Arrays
 from jaxloss_kernels.tiles import Row
 
-Point = tuple[Arrays, Row, Array]
-"""The source's arrays, the row and the weights."""
+Point = tuple[Arrays, Row, Arrays]
+"""The source's arrays, the row, and the `weights` with whatever a row function reads."""
 Scores = tuple[Array, Row, Measured]
 """The weighted losses or their sums, the objective's outputs, and its measurements."""
 
@@ -26,12 +25,12 @@ class Weighted:
             return weighted
         return weighted.sum(range(len(self.sums), weighted.ndim))
 
-    def total(self, losses: Array, weights: Array) -> Array:
-        return self.summed(weigh(losses, weights, weights == 0))
+    def total(self, outputs: Row, row: Row, outer: Arrays) -> Array:
+        return self.summed(self.pipeline.weighted_losses(outputs, row, outer))
 
 
 def lazily(how: Weighted, point: Point) -> Scores:
     """With gradients that are made in the backward pass."""
-    arrays, row, weights = point
-    outputs, measured, _ = row_outputs(how.pipeline, frozenset(), arrays, row, None)
-    return how.total(outputs["loss"], weights), outputs, measured
+    arrays, row, outer = point
+    outputs, measured, _ = row_outputs(how.pipeline, frozenset(), arrays, row, None, None)
+    return how.total(outputs, row, outer), outputs, measured

@@ -9,8 +9,9 @@ from jax.typing import DTypeLike
 
 from jaxloss._inputs.arguments import Reduction
 from jaxloss._inputs.checks import is_floating
-from jaxloss._inputs.table import IGNORED, Inputs, described
+from jaxloss._inputs.table import IGNORED, INVALID, Inputs, described
 from jaxloss._layout.shards import Shards
+from jaxloss_kernels.operands import LABELS
 from jaxloss_kernels.product import product, spoiled
 
 
@@ -36,9 +37,13 @@ class RowWeights(NamedTuple):
         mass, negative = lax.stop_gradient(sums)
         empty = (mass == 0) & (negative == 0)
         real = (mass > 0) & (negative == 0)
+        mislabelled = (self.mislabelled | ~real) & ~empty
         invalid = (self.invalid | (negative < 0)) & ~empty
         return self._replace(
-            real=real, invalid=invalid, mislabelled=~real & ~empty, dropped=self.dropped | empty
+            real=self.real & real,
+            invalid=invalid,
+            mislabelled=mislabelled,
+            dropped=self.dropped | empty,
         )
 
 
@@ -64,15 +69,19 @@ class Weighing(NamedTuple):
         if "num_classes" in inputs:
             faults.append((limit <= 0) | (limit > columns))
 
+        limit = jnp.minimum(limit, columns)
+        if "exclude" in inputs:
+            faults.append((inputs["exclude"] >= limit).any(-1))
+
         weight, real, mislabelled, factors = (
             given,
             jnp.ones(rows, bool),
             jnp.zeros(rows, bool),
             [given],
         )
-        if "label" in inputs:
-            label = inputs["label"]
-            real = (label >= 0) & (label < jnp.minimum(limit, columns))
+        if inputs.keys() & LABELS:
+            label = inputs["label"] if "label" in inputs else _least_valid(inputs["listed"])
+            real = (label >= 0) & (label < limit)
             weight = jnp.where(label == IGNORED, 0.0, given)
             mislabelled = ~real & (label != IGNORED)
         if "class_weights" in inputs:
@@ -109,6 +118,11 @@ class Weighing(NamedTuple):
             # A weight of 0 has a gradient, unless its row has no finite loss.
             left_out &= ~(weights.real & jnp.isfinite(losses))
         return divided(total, self.divisor(jnp.where(left_out, 0.0, weights.weight)))
+
+
+def _least_valid(listed: Array) -> Array:
+    """One label that is invalid if any of a row's is, and ignored if all are."""
+    return jnp.where((listed == INVALID).any(-1), INVALID, listed.max(-1))
 
 
 def weigh(losses: Array, weights: Array, dropped: Array) -> Array:

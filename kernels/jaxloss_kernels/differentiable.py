@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss_kernels.operands import logits_of, presence, without_mask
+from jaxloss_kernels.columns import marked
+from jaxloss_kernels.operands import Wide, logits_of, operands_of, presence
 from jaxloss_kernels.product import product
 from jaxloss_kernels.rounding import with_slope_one
-from jaxloss_kernels.tiles import Fold, Math, Operands, Summary, Sums
+from jaxloss_kernels.tiles import Fold, Math, Operands, Row, Summary, Sums
 from jaxloss_kernels.xla import XlaBackend, selected, whole_tile
 
 # Beyond these, exp is 0 and tanh is 1 in float64 too.
@@ -60,23 +61,25 @@ def _fixed_where(condition: Array, x: Array) -> Array:
     return jnp.where(condition, lax.stop_gradient(x), x)
 
 
-def cleaned(operands: Operands) -> Operands:
-    """The operands with zeros for what must not leak, and no slope at absent classes.
+def cleaned(given: Wide, row: Row) -> tuple[Wide, Row]:
+    """With zeros for what must not leak, and no mask and no slope at absent classes.
 
     A counted row that holds NaN or +inf is spoiled through its weight instead.
     """
+    operands = operands_of(given, row)
     tile = whole_tile(operands, Math())
     counted, present = tile.row["counted"] != 0, presence(tile)
+    is_label = marked(row["listed"], given["logits"]) if "listed" in row else tile.is_label
     wide = {
         name: jnp.where(counted & (x < jnp.inf), x, 0)
         for name, x in operands.wide.items()
         if name != "where"
     }
     # A target on an absent class keeps its gradient, so masks are added.
-    untargeted = wide["targets"] == 0 if "targets" in wide else jnp.logical_not(tile.is_label)
+    untargeted = wide["targets"] == 0 if "targets" in wide else jnp.logical_not(is_label)
     for name in logits_of(operands):
         x = wide[name] if present is None else wide[name] + jnp.where(present, 0.0, -jnp.inf)
         wide[name] = _fixed_where((x == -jnp.inf) & untargeted, x)
     if "targets" in wide:
         wide["targets"] = _fixed_where((wide["logits"] == -jnp.inf) & untargeted, wide["targets"])
-    return without_mask(operands, wide)
+    return wide, {name: x for name, x in row.items() if name != "num_classes"}

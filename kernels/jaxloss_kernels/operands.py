@@ -7,17 +7,32 @@ from jaxloss_kernels.tiles import Operands, Row, Tile
 Wide = dict[str, Array]
 """Arrays with an entry for each row and class."""
 
+LABELS = ("label", "listed")
+"""A row's one class id, or its several."""
+_COLUMNS = (*LABELS, "exclude", "num_classes")
+
 
 def operands_of(wide: Wide, row: Row, only: str | None = None) -> Operands:
     """See `FoldClasses` for `only`."""
     if only is not None:
         wide = {"logits": wide[only]} | {name: wide[name] for name in wide.keys() & {"where"}}
-    return Operands(wide, row, row.get("label"))
+    plain = {name: x for name, x in row.items() if x.ndim < wide["logits"].ndim}
+    return Operands(wide, plain, row.get("label"))
+
+
+def for_entries(row: Row, entries: Array) -> Row:
+    """The row, broadcastable to `entries`, which has several for each row."""
+    return {name: x[..., None] if 0 < x.ndim < entries.ndim else x for name, x in row.items()}
+
+
+def empty_slot(name: str) -> int:
+    """What a row's entry holds where there is no row. It is 1 if the arithmetic divides by it."""
+    return int(name in ("temperature", "gain"))
 
 
 def from_column(row: Row, start: Array | int) -> Row:
     """The row as seen by a piece whose first class is `start`."""
-    moved: Row = {name: row[name] - start for name in ("label", "num_classes") if name in row}
+    moved: Row = {name: row[name] - start for name in _COLUMNS if name in row}
     if "first_column" in row:
         moved["first_column"] = row["first_column"] + start
     return row | moved

@@ -1,16 +1,17 @@
 """Where an objective's logits come from: an array that the caller holds, or the fused head."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
 
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.differentiable import cleaned
 from jaxloss_kernels.engine import Engine
-from jaxloss_kernels.operands import operands_of
 from jaxloss_kernels.tiles import Math, Row, accumulator_type
 
 Arrays = dict[str, Array]
@@ -26,6 +27,14 @@ class Job(NamedTuple):
     row: Row
 
 
+class Seeds(NamedTuple):
+    """What the cotangents of an objective's outputs follow from, ahead of the backward pass."""
+
+    rows: Arrays  # the `weights`, and whatever else `through` reads of each row
+    # Of the outputs, the row and `rows`. With none, the weights are the loss's cotangents.
+    through: Callable[[Row, Row, Arrays], Row] | None = None
+
+
 class Source(Protocol):
     @property
     def tiled(self) -> bool:
@@ -38,6 +47,14 @@ class Source(Protocol):
     @property
     def transposed(self) -> Names:
         """The heads that are `[classes, H]`."""
+
+    @property
+    def dtype(self) -> DTypeLike | None:
+        """To which it casts the operands of its matmuls, if the caller has named one."""
+
+    @property
+    def chunk_size(self) -> int | None:
+        """The most rows whose logits may exist at once, if the caller has named it."""
 
     def prepared(self, arrays: Arrays) -> tuple[Arrays, ShapeDtypeStruct]:
         """The arrays as the other methods take them, and the type of their logits."""
@@ -54,8 +71,8 @@ class Source(Protocol):
     def held_for(self, arrays: Arrays, wanted: Names) -> Names:
         """The gradients to make ahead. That of `logits` may stand in for larger ones."""
 
-    def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
-        """`measure`, and what `pullback` gives if the weights are the loss's cotangents."""
+    def measure_ahead(self, job: Job, seeds: Seeds, wanted: Names) -> tuple[Measured, Arrays]:
+        """`measure`, and what `pullback` gives for the cotangents that follow from the seeds."""
 
     def from_held(self, job: Job, found: Arrays, by: Array, wanted: Names) -> Arrays:
         """The gradients that one which was `found` ahead stood in for, times `by`."""
@@ -66,6 +83,7 @@ class Logits:
     """The arrays are the wide operands themselves."""
 
     tiled = keeps_gradients = False
+    dtype = chunk_size = None
     transposed: Names = frozenset()
 
     def prepared(self, arrays: Arrays) -> tuple[Arrays, ShapeDtypeStruct]:
@@ -78,7 +96,7 @@ class Logits:
         return job.objective.measure(partial(job.engine.fold, job.arrays), job.row)
 
     def plain_outputs(self, job: Job) -> Row:
-        wide, row, _ = cleaned(operands_of(job.arrays, job.row))
+        wide, row = cleaned(job.arrays, job.row)
         return job.objective.outputs(self.measure(job._replace(arrays=wide, row=row)), job.row)
 
     def pullback(self, job: Job, measured: Measured, cotangents: Row, wanted: Names) -> Arrays:
@@ -92,9 +110,9 @@ class Logits:
     def held_for(self, arrays: Arrays, wanted: Names) -> Names:
         return wanted
 
-    def measure_ahead(self, job: Job, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
+    def measure_ahead(self, job: Job, seeds: Seeds, wanted: Names) -> tuple[Measured, Arrays]:
         engine, objective, wide, row = job
-        dtype = wide["logits"].dtype
+        dtype, weights = wide["logits"].dtype, seeds.rows["weights"]
         measured, gradient = engine.measure_with_gradient(objective, wide, row, weights, dtype)
         options = self.pullback(job, measured, {"loss": weights}, wanted - {"logits"})
         return measured, options | ({"logits": gradient} if "logits" in wanted else {})

@@ -15,7 +15,10 @@ from jax.typing import DTypeLike
 from jaxloss_kernels import elementary
 
 Row = dict[str, Array]
-"""What is known of each row, by name. An entry has the rows' shape or is a scalar."""
+"""What is known of each row, by name. An entry is a scalar or has the rows' shape.
+
+Some have an axis more, for several columns of the row. No back end sees those.
+"""
 
 Sums = dict[str, Array]
 
@@ -102,8 +105,9 @@ class Fold(NamedTuple):
     `rescale(summary, shift, row, math)` restates sums for a shift no lower than their own. It is
     None where the terms do not depend on the shift. A shift over no class is `lowest(dtype)`.
     `at_label` gives terms that are nonzero in the label's column alone. They are picked, not
-    reduced. `chained(tile, shift, total)` gives a whole row's sums from reductions that each feed
-    the next, which a back end may prefer.
+    reduced. `at_listed` gives the same for each of the columns `row["listed"]`, on a last axis.
+    `chained(tile, shift, total)` gives a whole row's sums from reductions that each feed the
+    next, which a back end may prefer.
     """
 
     name: str  # in profiles; folds with different terms have different names
@@ -113,6 +117,7 @@ class Fold(NamedTuple):
     at_label: Callable[[Tile], Sums] | None = None
     shortcut: Shortcut | None = None
     chained: Callable[[Tile, Any, Callable[[Array], Array]], Sums] | None = None
+    at_listed: Callable[[Tile], Sums] | None = None
 
 
 class Write(NamedTuple):

@@ -22,6 +22,7 @@ from jax import Array
 
 from jaxloss_kernels.arithmetic import ranking
 from jaxloss_kernels.arithmetic.normalizer import (
+    Lead,
     capped_gap,
     exponential_terms,
     gap,
@@ -63,6 +64,13 @@ class Totals(NamedTuple):
     miss: Array  # 1 less the leading class's probability
 
 
+def totals_from_maximum(summary: Summary, math: Math) -> Totals:
+    """As if the label were a class with the largest logit."""
+    beyond = settle(total_beyond_one(summary), summary, empty=0.0)
+    log_total = math.log1p(beyond)
+    return Totals(1 + beyond, log_total, log_total, beyond / (1 + beyond))
+
+
 @dataclass(frozen=True)
 class CrossEntropy:
     """Outputs the row's loss and, with `entropy`, its entropy. Options are entries of the row."""
@@ -71,12 +79,21 @@ class CrossEntropy:
     signed: bool = False  # whether dense targets may be negative, as optax's may
     entropy: bool = False
     statistics: bool = False
+    scores: bool = False  # whether `log_prob` and `logsumexp` are outputs too
 
     name = "cross_entropy"
 
     @property
     def judges_targets(self) -> bool:
         return self.dense and not self.signed
+
+    @property
+    def _lead(self) -> Lead:
+        return "maximum" if self.dense else "label"
+
+    @property
+    def finds_classes(self) -> bool:
+        return self.statistics
 
     def target_sums(self, measured: Measured) -> tuple[Array, Array] | None:
         sums = measured.summary.sums
@@ -95,7 +112,7 @@ class CrossEntropy:
         capped = capped_gap(x, shift, tile.row, math)
         distance = tempered(capped, tile.row, math)
         exponential = math.exp(distance)
-        terms = exponential_terms(tile, x, shift, exponential, "maximum" if self.dense else "label")
+        terms = exponential_terms(tile, x, shift, exponential, self._lead)
         if self.dense:
             targets = widened(tile, "targets")
             terms["mass"] = targets
@@ -126,11 +143,9 @@ class CrossEntropy:
     def _totals(self, summary: Summary, row: Row, math: Math) -> Totals:
         sums = summary.sums
         if self.dense:
-            beyond = settle(total_beyond_one(summary), summary, empty=0.0)
-            log_total = math.log1p(beyond)
-            miss = beyond / (1 + beyond)
-            loss = sums["mass"] * log_total - tempered(sums["fit"], row, math)
-            return Totals(1 + beyond, log_total, loss, miss)
+            totals = totals_from_maximum(summary, math)
+            loss = sums["mass"] * totals.log_total - tempered(sums["fit"], row, math)
+            return totals._replace(loss=loss)
         label_gap = gap(sums["label_logit"], shift_of(summary, math), row, math)
         # Neither limit is reached in a row that counts. Others may have no label, which then reads
         # as 0, or a shortcut that failed.
@@ -180,7 +195,6 @@ class CrossEntropy:
         return {
             "plain_loss": totals.loss,
             "log_prob": log_prob,
-            "logsumexp": settle(self._logsumexp(summary, totals, row, math), summary, -jnp.inf),
             "entropy": math.log1p(figures["beyond"]) - figures["mean_gap"],
         }
 
@@ -206,6 +220,11 @@ class CrossEntropy:
             logsumexp = counted(self._has_target(summary, logsumexp))
             loss += math.product(math.product(row["z_loss"], logsumexp), logsumexp)
         others = self._statistics(measured, totals, row, math) if self.statistics else {}
+        if self.scores:
+            others["log_prob"] = -totals.loss
+        if self.scores or self.statistics:
+            logsumexp = self._logsumexp(summary, totals, row, math)
+            others["logsumexp"] = settle(logsumexp, summary, -jnp.inf)
         if self.entropy:
             others["entropy"] = totals.log_total - sums["moment"] / totals.total
         return {"loss": loss} | {name: counted(value) for name, value in others.items()}

@@ -67,7 +67,7 @@ class Divergence:
     beta: float
 
     name = "distillation"
-    statistics = judges_targets = False
+    statistics = finds_classes = judges_targets = False
 
     def target_sums(self, measured: Measured) -> tuple[Array, Array]:
         return measured.figures["taught"], jnp.zeros_like(measured.figures["taught"])

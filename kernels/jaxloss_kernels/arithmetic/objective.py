@@ -33,6 +33,10 @@ class Objective(Protocol):
         """Whether its outputs and measured figures include those of `RowStats`."""
 
     @property
+    def finds_classes(self) -> bool:
+        """Whether it gives class ids, and so needs the row's `first_column`."""
+
+    @property
     def judges_targets(self) -> bool:
         """Whether only `target_sums` can tell which rows are valid, and so how they weigh."""
 
@@ -48,7 +52,7 @@ class Objective(Protocol):
         """Reads the logits. `summary` is the single fold's result, if that is known already."""
 
     def outputs(self, measured: Measured, row: Row) -> Row:
-        """Each row's `loss`, and any other results."""
+        """Each row's `loss` if it has one, and any other results."""
 
     def coefficients(self, measured: Measured, row: Row, cotangents: Row, math: Math) -> Row:
         """What `gradient` needs beyond `row`. Outputs that nothing reads have no cotangent."""

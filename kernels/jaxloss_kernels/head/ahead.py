@@ -12,19 +12,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss_kernels.arithmetic.objective import Measured
+from jaxloss_kernels.bits import from_bits, to_bits
 from jaxloss_kernels.head.backward import add_at, tiles_outside
-from jaxloss_kernels.head.bits import from_bits, to_bits
 from jaxloss_kernels.head.chunks import Chunks, SplitChunk, only_rows
 from jaxloss_kernels.head.plan import ACCELERATOR_ROWS, ACCELERATOR_SMALL_TILE
 from jaxloss_kernels.head.projection import ClassTile, scan_tiles
 from jaxloss_kernels.head.sweep import Setup, Sweep
 from jaxloss_kernels.product import scaled
 from jaxloss_kernels.sizes import even_parts
-from jaxloss_kernels.source import Arrays, Names
+from jaxloss_kernels.source import Arrays, Names, Seeds
 
 
 def chunks_outside(
-    setup: Setup, weights: Array, wanted: Names, held: Array | None
+    setup: Setup, seeds: Seeds, wanted: Names, held: Array | None
 ) -> tuple[Measured, Arrays]:
     """The measurements and the gradients of the weighted sum, in the accumulators' type.
 
@@ -34,9 +34,9 @@ def chunks_outside(
     student, chunks, axes = setup.student, setup.chunks(), setup.class_axes(wanted)
 
     def chunk_step(totals: Arrays, index: Array) -> tuple[Arrays, Any]:
-        hidden, row, weight = chunks.take_any((setup.hidden, setup.job.row, weights), index)
-        sweep, live = Sweep(setup, hidden), weight != 0
-        measured, row, gradient = sweep.measure_ahead(row, weight)
+        hidden, row, rows = chunks.take_any((setup.hidden, setup.job.row, seeds.rows), index)
+        sweep = Sweep(setup, hidden)
+        measured, row, live, gradient = sweep.measure_ahead(row, seeds._replace(rows=rows))
         states = only_rows(live, hidden["logits"])
 
         def tile_step(sums: Arrays, tile: ClassTile) -> tuple[Arrays, None]:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import lax
 
+from jaxloss_kernels.operands import LABELS
 from jaxloss_kernels.source import Arrays, Job
 
 ALIGNED_CLASSES = 8
@@ -26,9 +27,9 @@ def pad_classes(job: Job, class_axes: dict[str, int]) -> Job:
         widths = [(0, extra * (axis == class_axes[name])) for axis in range(arrays[name].ndim)]
         arrays[name] = jnp.pad(arrays[name], widths)
     row["num_classes"] = jnp.minimum(row.get("num_classes", classes), jnp.int32(classes))
-    if "label" in row:
+    for name in filter(row.__contains__, LABELS):
         # A label among a later device's classes must stay beyond this one's.
-        row["label"] = jnp.where(row["label"] < classes, row["label"], row["label"] + extra)
+        row[name] = jnp.where(row[name] < classes, row[name], row[name] + extra)
     return job._replace(arrays=arrays, row=row)
 
 

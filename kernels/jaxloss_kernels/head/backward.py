@@ -4,7 +4,6 @@ The logits are made again, and each tile of the head gradient is finished before
 """
 
 from collections.abc import Callable, Mapping
-from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxloss_kernels.arithmetic.objective import Measured
-from jaxloss_kernels.head.bits import from_bits, to_bits
+from jaxloss_kernels.bits import from_bits, to_bits
 from jaxloss_kernels.head.chunks import Chunks
 from jaxloss_kernels.head.projection import ClassTile, scan_tiles
-from jaxloss_kernels.head.sweep import Setup, Sweep
+from jaxloss_kernels.head.sweep import Setup, Sweep, have_cotangents
 from jaxloss_kernels.source import Arrays, Names
 from jaxloss_kernels.tiles import Row
 
@@ -72,7 +71,7 @@ def tiles_outside(
 def pullback(setup: Setup, measured: Measured, cotangents: Row, wanted: Names) -> Arrays:
     """The gradients for any cotangents, in their inputs' types."""
     _, _, arrays, row = setup.job
-    live = reduce(jnp.logical_or, [x != 0 for x in cotangents.values()]) & (row["counted"] != 0)
+    live = have_cotangents(cotangents, row)
     chunks, row = Chunks(live, setup.plan.rows), setup.with_coefficients(measured, row, cotangents)
 
     def parts_of(tile: ClassTile, index: Array) -> Arrays:

@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxloss_kernels.bits import to_bits
 from jaxloss_kernels.branching import everywhere, rarely
-from jaxloss_kernels.head.bits import from_bits, to_bits
+from jaxloss_kernels.operands import empty_slot
 from jaxloss_kernels.varying import zeros_of
 
 Carry = TypeVar("Carry")
@@ -43,18 +45,18 @@ class Chunks:
 
     @jax.named_scope("take_chunk")
     def take(self, tree: Any, index: Array | int) -> Any:
-        """One chunk of each leaf. Empty slots are zero."""
+        """One chunk of each leaf. Empty slots are zero, or harmless in a divisor."""
         if not self.reordered:
-            return jax.tree.map(lambda x: _keep(self.counted, x) if x.ndim else x, tree)
+            return _emptied(self.counted, tree)
         place = self.start(index) + jnp.arange(self.size, dtype=jnp.int32)
         filled = (place >= index * self.size) & (place < self.used)
         rows = lax.dynamic_slice_in_dim(self.order, self.start(index), self.size)
 
         def taken(x: Array) -> Array:
             # A barrier each, since on JAX 0.10 its operands come out varying over the same axes.
-            return _keep(filled, _gather(*lax.optimization_barrier((x, rows))))
+            return _gather(*lax.optimization_barrier((x, rows)))
 
-        return jax.tree.map(lambda x: taken(x) if x.ndim else x, tree)
+        return _emptied(filled, jax.tree.map(lambda x: taken(x) if x.ndim else x, tree))
 
     def take_any(self, tree: Any, index: Array | int) -> Any:
         """`take`, but empty slots may hold anything, which saves copying a batch of one chunk."""
@@ -120,8 +122,16 @@ def _counted_first(counted: Array, slot: Array) -> Array:
 
 
 def _gather(x: Array, rows: Array) -> Array:
-    return from_bits(to_bits(x).at[rows].get(mode="promise_in_bounds"))
+    return to_bits(x).at[rows].get(mode="promise_in_bounds").view(x.dtype)
 
 
-def _keep(mask: Array, x: Array) -> Array:
-    return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, 0)
+def _keep(mask: Array, x: Array, otherwise: int = 0) -> Array:
+    mask = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
+    return jnp.where(mask, x, np.array(otherwise, x.dtype))
+
+
+def _emptied(filled: Array, tree: Any) -> Any:
+    def leaf(path: Any, x: Array) -> Array:
+        return _keep(filled, x, empty_slot(getattr(path[-1], "key", ""))) if x.ndim else x
+
+    return jax.tree.map_with_path(leaf, tree)

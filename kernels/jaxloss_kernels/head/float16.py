@@ -7,8 +7,6 @@ the subnormal numbers. Gains are powers of two, and so round nothing.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss_kernels.tiles import Row
-
 PEAK_EXPONENT = 15  # float16 ends just short of 2**16
 LARGEST_GAIN_EXPONENT = 60  # of a row with next to no gradient; float32 must hold its products
 
@@ -24,11 +22,6 @@ def float16_gain(bound: Array) -> Array:
     room = jnp.minimum(PEAK_EXPONENT - above, LARGEST_GAIN_EXPONENT)
     gain = lax.bitcast_convert_type((room + 1 - info.minexp) << info.nmant, jnp.float32)
     return gain.astype(bound.dtype)
-
-
-def gain_of(row: Row) -> Array:
-    """A chunk's empty slots hold zeros, in their gain too, which must not be divided by."""
-    return jnp.where(row["gain"] == 0, 1, row["gain"])
 
 
 def against_gains(hidden: Array, gain: Array) -> tuple[Array, Array]:

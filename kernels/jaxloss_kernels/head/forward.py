@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss_kernels.arithmetic.objective import Measured
+from jaxloss_kernels.columns import marked
 from jaxloss_kernels.head.projection import ClassTile
 from jaxloss_kernels.head.sweep import Setup, Sweep
+from jaxloss_kernels.operands import empty_slot
 from jaxloss_kernels.source import Arrays, Logits
 from jaxloss_kernels.tiles import Row
 
@@ -45,15 +47,21 @@ def plain_outputs(setup: Setup, size: int) -> Row:
             name: each.logits(jnp.where(jnp.isfinite(hidden[name]), hidden[name], 0), everything)
             for name, each in (projections | {"logits": own}).items()
         }
+        if "exclude" in row:
+            wide["where"] = ~marked(row["exclude"], wide["logits"])
         return Logits().plain_outputs(job._replace(arrays=wide, row=row | scalars))
 
     rows = job.row["counted"].size
     if rows == size:
         return of_chunk((setup.hidden, per_row))
 
-    def stack(x: Array) -> Array:
+    def stack(name: str, x: Array) -> Array:
         padding = [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding).reshape(-(-rows // size), size, *x.shape[1:])
+        padded = jnp.pad(x, padding, constant_values=empty_slot(name))
+        return padded.reshape(-(-rows // size), size, *x.shape[1:])
 
-    stacked = lax.map(of_chunk, jax.tree.map(stack, (setup.hidden, per_row)))
-    return jax.tree.map(lambda x: x.reshape(-1)[:rows], stacked)
+    chunks = [
+        {name: stack(name, x) for name, x in each.items()} for each in (setup.hidden, per_row)
+    ]
+    stacked = lax.map(of_chunk, (chunks[0], chunks[1]))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], stacked)

@@ -17,7 +17,7 @@ from jaxloss_kernels.branching import everywhere, rarely
 from jaxloss_kernels.head.chunks import only_rows
 from jaxloss_kernels.head.projection import ClassTile, common_type
 from jaxloss_kernels.head.sweep import Setup, Sweep
-from jaxloss_kernels.source import Arrays, Names
+from jaxloss_kernels.source import Arrays, Names, Seeds
 
 # Beyond this, the logits' bytes hide those of the hidden states.
 MOST_CLASSES_PER_FEATURE = 8
@@ -34,12 +34,12 @@ def fits(setup: Setup) -> bool:
     return whole and few and not (setup.job.engine.backend.on_cpu or scaled)
 
 
-def at_once(setup: Setup, weights: Array, wanted: Names) -> tuple[Measured, Arrays]:
+def at_once(setup: Setup, seeds: Seeds, wanted: Names) -> tuple[Measured, Arrays]:
     """What `chunks_outside` gives."""
     sweep, student, states = Sweep(setup, setup.hidden), setup.student, setup.hidden["logits"]
     tile = ClassTile(0, 0, student.classes, None)
-    measured, row, gradient = sweep.measure_ahead(setup.job.row, weights)
-    found = sweep.parts(states, tile, row, wanted - {"hidden", "head"}, gradient)
+    measured, row, live, written = sweep.measure_ahead(setup.job.row, seeds)
+    found = sweep.parts(states, tile, row, wanted - {"hidden", "head"}, written)
     gradient = found.pop("logits")
 
     def matmuls(kept: Callable[[Array], Array]) -> Arrays:
@@ -49,12 +49,12 @@ def at_once(setup: Setup, weights: Array, wanted: Names) -> tuple[Measured, Arra
         of_states = in_own_type.gradients(states, tile, row, gradient, wanted & {"hidden"})
         return of_head | jax.tree.map(kept, of_states)
 
-    guarded = partial(matmuls, partial(only_rows, weights != 0))
+    guarded = partial(matmuls, partial(only_rows, live))
     if jax.export.is_symbolic_dim(states.size) or states.size < FEWEST_STATES_TO_BRANCH:
         products = guarded()
     else:
         # One class's logits meet every number of the states, and one row's those of the head.
-        logits = sweep.logits(tile)["logits"]
+        logits = sweep.logits(tile, row)["logits"]
         edges = logits[..., 0], logits[(0,) * (logits.ndim - 1)]
         sound = everywhere(jnp.isfinite(edges[0]).all() & jnp.isfinite(edges[1]).all())
         products = lax.cond(sound, partial(matmuls, lambda x: x), rarely(guarded))

@@ -11,6 +11,7 @@ from jaxloss_kernels.sizes import even_parts
 CPU_ROWS, CPU_CLASSES = 1024, 2048
 # A chunk with no more logits than this stays there whole, and needs no tiles.
 CPU_CACHED_LOGITS = 2**22
+CPU_SEARCHED_CLASSES = 16384
 # With a hidden state of fewer bytes, making logits again is quicker than storing them.
 CPU_THIN_HEAD = 512
 # An accelerator's matmuls reach their peak rate at about this many rows.
@@ -18,7 +19,13 @@ ACCELERATOR_ROWS = 4096
 ACCELERATOR_LOGITS = 2**29  # held at once, unless memory is to be saved
 ACCELERATOR_SMALL_TILE = 16384
 # With fewer rows, a chunk's matmuls no longer hide its reads and writes of the head's size.
-FEWEST_ROWS = {"value": 512, "frozen head": 1024, "held logits": 1024, "gradients": 2048}
+FEWEST_ROWS = {
+    "value": 512,
+    "top k": 512,
+    "frozen head": 1024,
+    "held logits": 1024,
+    "gradients": 2048,
+}
 # With fewer logits, a chunk is bound by its launches.
 ACCELERATOR_FEWEST_LOGITS = 2**26
 # Chunks are the unit in which dropped rows are skipped, so even a small batch gets a few. Each one
@@ -28,7 +35,7 @@ FEWEST_CHUNKS, SMALLEST_CHUNK, SMALLEST_FROZEN_CHUNK = 7, 512, 256
 PLAIN_ROWS, PLAIN_LOGITS = 192, 2**18
 
 
-Work = Literal["value", "frozen head", "held logits", "gradients"]
+Work = Literal["value", "top k", "frozen head", "held logits", "gradients"]
 
 
 class TilePlan(NamedTuple):
@@ -67,11 +74,24 @@ def plan_for_accelerator(
     # In bytes a class, the unfused formula takes 6 for each row, and so does a chunk. With what is
     # kept beside it, a chunk should stay within 0.7 of that formula.
     beside = {"held logits": 2 * rows, "gradients": 4 * features}.get(work, 0)
-    room = 0 if work == "value" else int(0.7 * rows - beside / 6)
+    room = 0 if work in ("value", "top k") else int(0.7 * rows - beside / 6)
     chunk = max(room, FEWEST_ROWS[work])
     chunk = min(chunk, ACCELERATOR_ROWS, max(ACCELERATOR_LOGITS // classes, 128))
     chunk = max(chunk, ACCELERATOR_FEWEST_LOGITS // classes)
     return TilePlan(even_parts(rows, chunk, 16), classes, keep=True)
+
+
+def plan_for_top_k(plan: TilePlan, rows: int, classes: int, on_cpu: bool) -> TilePlan:
+    """Each tile is searched, at a cost that grows slowly with its width, so tiles are wide."""
+    if not on_cpu:
+        return plan
+    tile = even_parts(classes, CPU_SEARCHED_CLASSES, 128)
+    chunk = min(max(CPU_CACHED_LOGITS // tile, SMALLEST_FROZEN_CHUNK), CPU_ROWS)
+    return TilePlan(even_parts(rows, chunk, 16), tile, keep=False)
+
+
+def chunk_of(rows: int, most: int) -> int:
+    return min(even_parts(rows, most, 16), most)
 
 
 def plain_chunk(rows: int, classes: int) -> int:

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxloss_kernels.head.bits import slice_along
-from jaxloss_kernels.head.float16 import against_gains, gain_of
-from jaxloss_kernels.operands import from_column
+from jaxloss_kernels import columns
+from jaxloss_kernels.bits import slice_along
+from jaxloss_kernels.head.float16 import against_gains
+from jaxloss_kernels.operands import LABELS, from_column
 from jaxloss_kernels.tiles import Row, accumulator_type
 
 Carry = TypeVar("Carry")
@@ -35,11 +36,10 @@ class ClassTile(NamedTuple):
     def view(self, row: Row) -> Row:
         """The row as this tile sees it."""
         row = from_column(row, self.start)
-        if self.overlap is None or "label" not in row:
+        if self.overlap is None:
             return row
-        label = row["label"]
         # A label in the overlap counts as lying before this tile.
-        return row | {"label": jnp.where(label < self.overlap, -1, label)}
+        return row | {n: jnp.where(row[n] < self.overlap, -1, row[n]) for n in LABELS if n in row}
 
 
 def scan_tiles(
@@ -99,10 +99,13 @@ class Projection:
         return jnp.where(column < row["num_classes"], head, 0)
 
     @jax.named_scope("head_logits")
-    def logits(self, hidden: Array, tile: ClassTile) -> Array:
+    def logits(self, hidden: Array, tile: ClassTile, exclude: Array | None = None) -> Array:
         logits = self._matmul(
             hidden, (hidden.ndim - 1,), self._head_tile(tile), (1 - self.class_axis,)
         )
+        if exclude is not None:
+            # Ahead of the bias, whose sum a GPU then need not store.
+            logits = columns.written(logits, exclude, -jnp.inf)
         if self.bias is not None:
             bias = slice_along(self.bias, tile.start, tile.size, 0).astype(self.dtype)
             logits += lax.broadcast_to_rank(bias, logits.ndim)
@@ -121,7 +124,7 @@ class Projection:
     ) -> dict[str, Array]:
         """What the `gradient` of a tile's logits adds to the `wanted` gradients."""
         parts, rows = {}, tuple(range(hidden.ndim - 1))
-        gain = gain_of(row)[..., None] if "gain" in row else None
+        gain = row["gain"][..., None] if "gain" in row else None
 
         def unscaled(x: Array, by: Array | None) -> Array:
             return x if by is None else x / by.astype(x.dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,11 +11,11 @@ from jax.typing import DTypeLike
 
 from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head.chunks import Chunks
-from jaxloss_kernels.head.float16 import float16_gain, gain_of
+from jaxloss_kernels.head.float16 import float16_gain
 from jaxloss_kernels.head.plan import TilePlan
 from jaxloss_kernels.head.projection import ClassTile, Projection, scan_tiles
-from jaxloss_kernels.operands import Wide, operands_of
-from jaxloss_kernels.source import Arrays, Job, Names
+from jaxloss_kernels.operands import Wide, for_entries
+from jaxloss_kernels.source import Arrays, Job, Names, Seeds
 from jaxloss_kernels.tiles import Fold, Math, Row, Summary, merge_stacked
 
 
@@ -57,8 +58,24 @@ class Setup(NamedTuple):
         if self.operand_type != jnp.float16:
             return found
         gain = float16_gain(objective.gradient_bound(found))
-        raised = {name: cotangent * gain for name, cotangent in cotangents.items()}
+        raised = {n: x * for_entries({"gain": gain}, x)["gain"] for n, x in cotangents.items()}
         return row | objective.coefficients(measured, row, raised, Math()) | {"gain": gain}
+
+
+def have_cotangents(cotangents: Row, row: Row) -> Array:
+    """The rows that count, and have a cotangent that is not 0."""
+    counted = row["counted"] != 0
+    each = [(x != 0).any(range(counted.ndim, x.ndim)) for x in cotangents.values()]
+    return reduce(jnp.logical_or, each) & counted
+
+
+class Ahead(NamedTuple):
+    """A chunk that has been measured, and is ready for its gradient."""
+
+    measured: Measured
+    row: Row  # with the coefficients
+    live: Array
+    gradient: Array | None  # of its logits, if one pass gave that too
 
 
 @dataclass
@@ -69,40 +86,44 @@ class Sweep:
     hidden: dict[str, Array]
     kept: Wide = field(default_factory=dict)  # [tiles, rows, classes], from an earlier pass
 
-    def logits(self, tile: ClassTile, only: str | None = None) -> Wide:
+    def logits(self, tile: ClassTile, row: Row, only: str | None = None) -> Wide:
+        """`row` is as the tile sees it."""
         return {
             name: self.kept[name][tile.number]
             if name in self.kept
-            else projection.logits(self.hidden[name], tile)
+            else projection.logits(self.hidden[name], tile, row.get("exclude"))
             for name, projection in self.setup.projections.items()
             if only in (None, name)
         }
 
-    def measure_ahead(self, row: Row, weights: Array) -> tuple[Measured, Row, Array | None]:
-        """With the row for the gradient tiles, and the whole gradient if one pass gave that too."""
-        setup, gradient = self.setup, None
+    def measure_ahead(self, row: Row, seeds: Seeds) -> Ahead:
+        setup, weights, gradient = self.setup, seeds.rows["weights"], None
         (engine, objective, _, _), classes = setup.job, setup.student.classes
-        one_pass = engine.backend.one_pass and objective.single_fold() is not None
+        one_pass = engine.backend.one_pass and objective.single_fold() and seeds.through is None
         if one_pass and setup.plan.classes == classes and setup.operand_type != jnp.float16:
-            wide = self.logits(ClassTile(0, 0, classes, None))
+            wide = self.logits(ClassTile(0, 0, classes, None), row)
             self.kept = {name: x[None] for name, x in wide.items()}
             measured, gradient = engine.measure_with_gradient(
                 objective, wide, row, weights, setup.operand_type
             )
         else:
             measured = objective.measure(self.fold, row)
-        return measured, setup.with_coefficients(measured, row, {"loss": weights}), gradient
+        cotangents = {"loss": weights}
+        if seeds.through is not None:
+            cotangents = seeds.through(objective.outputs(measured, row), row, seeds.rows)
+        live = have_cotangents(cotangents, row)
+        return Ahead(measured, setup.with_coefficients(measured, row, cotangents), live, gradient)
 
     def parts(
         self, states: Array, tile: ClassTile, row: Row, wanted: Names, gradient: Array | None = None
     ) -> Arrays:
         """The `gradient` of a tile's logits, and what it adds to the `wanted` ones."""
-        (engine, objective, _, _), wide = self.setup.job, self.logits(tile)
+        (engine, objective, _, _), wide = self.setup.job, self.logits(tile, row)
         if gradient is None:
             gradient = engine.gradient(objective, wide, row, self.setup.operand_type)
         options = engine.option_gradients(objective, wide, row, wanted)
         if "gain" in row:
-            options = {name: x / gain_of(row) for name, x in options.items()}
+            options = {name: x / row["gain"] for name, x in options.items()}
         return (
             {"logits": gradient}
             | options
@@ -114,8 +135,9 @@ class Sweep:
         engine, plan = self.setup.job.engine, self.setup.plan
 
         def step(_: None, tile: ClassTile) -> tuple[None, Any]:
-            wide = self.logits(tile, only)
-            summary = engine.fold_piece(fold, operands_of(wide, tile.view(row), only))
+            seen = tile.view(row)
+            wide = self.logits(tile, seen, only)
+            summary = engine.fold_piece(wide, fold, seen, only)
             fresh = {name: x for name, x in wide.items() if name not in self.kept}
             return None, (summary, fresh if plan.keep else {})
 
