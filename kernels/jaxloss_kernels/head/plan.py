@@ -11,7 +11,7 @@ from jaxloss_kernels.sizes import even_parts
 CPU_ROWS, CPU_CLASSES = 1024, 2048
 # A chunk with no more logits than this stays there whole, and needs no tiles.
 CPU_CACHED_LOGITS = 2**22
-CPU_SEARCHED_CLASSES = 16384
+CPU_SEARCHED_CLASSES = 65536
 # With a hidden state of fewer bytes, making logits again is quicker than storing them.
 CPU_THIN_HEAD = 512
 # An accelerator's matmuls reach their peak rate at about this many rows.

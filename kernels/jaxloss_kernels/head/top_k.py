@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxloss_kernels import columns
-from jaxloss_kernels.arithmetic.normalizer import logits, normalizer_fold
+from jaxloss_kernels.arithmetic.normalizer import exponential_terms, gap, logits, normalizer_fold
 from jaxloss_kernels.arithmetic.objective import Measured
+from jaxloss_kernels.engine import Engine
 from jaxloss_kernels.head.projection import ClassTile, scan_tiles
 from jaxloss_kernels.head.sweep import Setup, Sweep
-from jaxloss_kernels.operands import operands_of
-from jaxloss_kernels.tiles import Math, merge_stacked
+from jaxloss_kernels.operands import Wide, operands_of
+from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Sums, Tile, merge_stacked
 from jaxloss_kernels.xla import whole_tile
 
 SMALLEST_GROUP = 8
@@ -44,19 +46,36 @@ def largest(x: Array, k: int) -> Best:
     size = 2 ** round(math.log2(width / k) / 2)
     if size < SMALLEST_GROUP:
         return Best(*lax.top_k(x, min(k, width)))
-    count = width // size
-    grouped = x[..., : count * size].reshape(*rows, count, size)
-    chosen = jnp.sort(lax.top_k(grouped.max(-1), k)[1])[..., None]
-    values = jnp.take_along_axis(grouped, chosen, -2, mode="promise_in_bounds")
-    values = jnp.concatenate([values.reshape(*rows, k * size), x[..., count * size :]], -1)
-    values, places = lax.top_k(values, k)
-    group = jnp.where(places < k * size, columns.read(chosen[..., 0], places // size), count)
-    return Best(values, group * size + places % size)
+    # A reshape would have the logits copied, unless the groups divide them.
+    window, padding = (*(1 for _ in rows), size), (*((0, 0) for _ in rows), (0, -width % size))
+    maxima = lax.reduce_window(x, -np.inf, lax.max, window, window, padding)
+    first = jnp.sort(lax.top_k(maxima, k)[1])[..., None] * size
+    ids = (first + lax.broadcast_to_rank(jnp.arange(size, dtype=jnp.int32), first.ndim)).reshape(
+        *rows, k * size
+    )
+    values = jnp.where(ids < width, columns.read(x, ids), -jnp.inf)
+    return _among(Best(values, jnp.minimum(ids, width - 1)), k)
+
+
+def _other_exponentials(tile: Tile, _: None) -> Sums:
+    x, top = logits(tile), tile.math.finite(tile.row["top"])
+    return exponential_terms(tile, x, top, tile.math.exp(gap(x, top, tile.row, tile.math)), "label")
+
+
+def _from_first(engine: Engine, wide: Wide, row: Row, best: Best) -> Summary:
+    """What `normalizer_fold("maximum")` gives, in one pass, since the maximum is known."""
+    top = best.values[..., 0]
+    known = row | {"top": top, "label": best.ids[..., 0]}
+    sums = engine.fold_piece(wide, Fold("after_first", _other_exponentials), known).sums
+    return Summary(top, sums | {"ties": (top != -jnp.inf).astype(top.dtype)})
 
 
 def measure_best(setup: Setup, k: int, classes: int) -> Measured:
     """As if the best `k` were listed. Their ids are a figure. `classes` leaves out any padding."""
     engine, chunks, fold = setup.job.engine, setup.chunks(), normalizer_fold("maximum")
+
+    # A narrower tile would offer the columns that it shares with the one before.
+    size = max(setup.plan.classes, min(k, classes))
 
     def chunk_step(_: None, index: Array) -> tuple[None, Measured]:
         hidden, row = chunks.take_any((setup.hidden, setup.job.row), index)
@@ -65,10 +84,10 @@ def measure_best(setup: Setup, k: int, classes: int) -> Measured:
             seen = tile.view(row)
             wide = Sweep(setup, hidden).logits(tile, seen)
             best = largest(logits(whole_tile(operands_of(wide, seen), Math())), min(k, classes))
-            best = best._replace(ids=best.ids + seen["first_column"])
-            return None, (engine.fold_piece(wide, fold, seen), best)
+            summary = _from_first(engine, wide, seen, best)
+            return None, (summary, best._replace(ids=best.ids + seen["first_column"]))
 
-        _, (parts, bests) = scan_tiles(tile_step, None, setup.student.classes, setup.plan.classes)
+        _, (parts, bests) = scan_tiles(tile_step, None, setup.student.classes, size)
         summary = engine.joined(fold, merge_stacked(fold, parts, row, Math()), row)
         best = _merged(bests, min(k, classes))
         if engine.shards is not None:
