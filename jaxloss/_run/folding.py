@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxloss._inputs.table import is_parameter
 from jaxloss._primitives.batched_by import batched_by
+from jaxloss._run.eager import eagerly
 from jaxloss._run.row_function import is_shared
 from jaxloss._run.weighted import Point, Scores, Weighted, lazily
 from jaxloss_kernels.source import Arrays
@@ -22,7 +23,7 @@ Scorer = Callable[[Weighted, Point], Scores]
 
 
 def folding_vmap(score: Scorer, how: Weighted, point: Point) -> Scores:
-    if not how.pipeline.source.tiled:
+    if not how.pipeline.source.tiled and score is not eagerly:
         return score(how, point)
     return batched_by(partial(_folded, score, how), partial(score, how), point)
 
@@ -30,13 +31,13 @@ def folding_vmap(score: Scorer, how: Weighted, point: Point) -> Scores:
 def _folded(score: Scorer, how: Weighted, size: int, mapped: Any, point: Point) -> Scores | None:
     """None unless the head, the scalar options and what a row function closes over are shared."""
     (arrays, row, outer), is_mapped = point, mapped[0] | mapped[1] | mapped[2]
-    if how.pipeline.function and not any((mapped[0] | mapped[1]).values()):
+    if score is eagerly and not any((mapped[0] | mapped[1]).values()):
         # The elements share their logits, and so one pass each way.
         axes = {name: 0 if flag else None for name, flag in mapped[2].items()}
         return jax.vmap(lambda outer: lazily(how, (arrays, row, outer)), (axes,))(outer)
     scalars = {name for name, x in row.items() if x.ndim == is_mapped[name]}
     shared = scalars | {*filter(is_parameter, arrays), *filter(is_shared, outer)}
-    if not is_mapped["hidden"] or any(is_mapped[name] for name in shared):
+    if not is_mapped.get("hidden") or any(is_mapped[name] for name in shared):
         return None
     # The call's `shard_map` could not take in the Explicit mesh axis that splits this one.
     if jax.typeof(arrays["hidden"]).sharding.spec[0]:

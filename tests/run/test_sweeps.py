@@ -203,3 +203,11 @@ def test_strict_modes_and_checkify_find_nothing():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         error, _ = jax.jit(checkify.checkify(jax.grad(loss), checkify.all_checks))(TRAINED)
     assert error.get() is None
+
+
+def test_a_vmap_over_the_denominator_alone():
+    def loss(hidden, denominator):
+        return jaxloss.linear_cross_entropy(hidden, HEAD, LABELS, denominator=denominator)
+
+    mapped = jax.grad(lambda hidden: jax.vmap(loss, (None, 0))(hidden, jnp.array([1.0, 2.0])).sum())
+    assert_trees_close(jax.jit(mapped)(HIDDEN), jax.jit(jax.grad(loss))(HIDDEN, 1 / 1.5))
