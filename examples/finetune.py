@@ -169,14 +169,15 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
-    require_extra("finetune", "huggingface_hub", "safetensors", "tokenizers")
+    require_extra("finetune", *gpt2.MODULES)
     # The user's files come first, so that a mistake in them costs no download.
     text = read_text(args.text) if args.text else TEXT
     records = read_records(args.pairs)
     if args.save and args.save.exists():
         raise InputError(f"{args.save} already exists; --save needs a new folder")
-    model, params = gpt2.load(args.model)
+    model = gpt2.load_model(args.model)
     pairs = [encode_pair(record, model) for record in records]
+    params = gpt2.load_params(model)
     if args.save:
         with file_errors(args.save):
             args.save.mkdir(parents=True)

@@ -19,6 +19,7 @@ with suppress(ModuleNotFoundError):  # `require_extra` reports it.
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer
 
+MODULES = ("huggingface_hub", "safetensors", "tokenizers")  # for `require_extra`
 HEAD = "wte.weight"  # The token embedding is also the output head.
 
 # Settings that would change the arithmetic below, each with the one value that it implements.
@@ -29,6 +30,7 @@ _ARCHITECTURE = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
 }
+_WEIGHTS = "model*.safetensors"
 _SIZES = ("n_layer", "n_head", "n_positions", "layer_norm_epsilon", "eos_token_id")
 _BLOCK_LAYERS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 
@@ -37,6 +39,7 @@ _BLOCK_LAYERS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.
 class Gpt2:
     """Everything about a model but its parameters."""
 
+    name: str
     folder: Path
     tokenizer: Any
     layers: int
@@ -77,18 +80,37 @@ class Gpt2:
         return norm("ln_f", x).reshape(*tokens.shape, -1)
 
 
-def load(name: str) -> tuple[Gpt2, Params]:
-    """`name` is a folder, or a model on the Hugging Face hub. Parameters come in float32."""
-    # The configuration comes first, so that no weights are fetched for a model that cannot run.
+def load_model(name: str) -> Gpt2:
+    """`name` is a folder, or a model on the Hugging Face hub. No weights are fetched yet."""
     config = _read_config(name, _fetch(name, "config.json") / "config.json")
-    folder = _fetch(name, "tokenizer.json", "model*.safetensors")
+    folder = _fetch(name, "tokenizer.json")
     tokenizer = _read_tokenizer(folder / "tokenizer.json")
-    model = Gpt2(folder, tokenizer, *(config[size] for size in _SIZES))
-    return model, _read_params(name, model)
+    return Gpt2(name, folder, tokenizer, *(config[size] for size in _SIZES))
+
+
+def load_params(model: Gpt2) -> Params:
+    """They come in float32."""
+    layers = ["ln_f", *(f"h.{i}.{layer}" for i in range(model.layers) for layer in _BLOCK_LAYERS)]
+    wanted = {HEAD, "wpe.weight", *(f"{x}.{part}" for x in layers for part in ("weight", "bias"))}
+    params = {}
+    for path in _fetch(model.name, _WEIGHTS).glob(_WEIGHTS):
+        try:
+            with safe_open(path, "numpy") as file:
+                for stored in file.offset_keys():
+                    if (key := stored.removeprefix("transformer.")) in wanted:
+                        params[key] = jnp.asarray(file.get_tensor(stored), jnp.float32)
+        except SafetensorError as error:
+            raise InputError(f"{path} is not a safetensors file: {error}") from error
+    if missing := wanted - params.keys():
+        raise InputError(f"{model.name} has no model.safetensors that holds {min(missing)}")
+    tokens = max(len(model.tokenizer.get_vocab()), model.end_token + 1)
+    if tokens > len(params[HEAD]):
+        raise InputError(f"{model.name} has {tokens} tokens, but embeds only {len(params[HEAD])}")
+    return params
 
 
 def save(model: Gpt2, params: Params, folder: Path) -> None:
-    """Writes a folder that `load` and the transformers library both read."""
+    """Writes a folder that this module and the transformers library both read."""
     arrays = {f"transformer.{name}": np.asarray(array) for name, array in params.items()}
     with file_errors(folder):
         for name in ("config.json", "tokenizer.json"):
@@ -96,11 +118,11 @@ def save(model: Gpt2, params: Params, folder: Path) -> None:
         save_file(arrays, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def _fetch(name: str, *patterns: str) -> Path:
+def _fetch(name: str, pattern: str) -> Path:
     if Path(name).is_dir():
         return Path(name)
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(snapshot_download(name, allow_patterns=pattern))
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} is neither a folder nor a model on the hub: {reason}") from error
@@ -136,23 +158,3 @@ def _read_config(name: str, path: Path) -> dict[str, Any]:
         if not isinstance(config.get(size), int | float):
             raise InputError(f"{path} must give a number for {size}, got {config.get(size)!r}")
     return config
-
-
-def _read_params(name: str, model: Gpt2) -> Params:
-    layers = ["ln_f", *(f"h.{i}.{layer}" for i in range(model.layers) for layer in _BLOCK_LAYERS)]
-    wanted = {HEAD, "wpe.weight", *(f"{x}.{part}" for x in layers for part in ("weight", "bias"))}
-    params = {}
-    for path in model.folder.glob("model*.safetensors"):
-        try:
-            with safe_open(path, "numpy") as file:
-                for stored in file.offset_keys():
-                    if (key := stored.removeprefix("transformer.")) in wanted:
-                        params[key] = jnp.asarray(file.get_tensor(stored), jnp.float32)
-        except SafetensorError as error:
-            raise InputError(f"{path} is not a safetensors file: {error}") from error
-    if missing := wanted - params.keys():
-        raise InputError(f"{name} has no model.safetensors that holds {min(missing)}")
-    tokens = max(len(model.tokenizer.get_vocab()), model.end_token + 1)
-    if tokens > len(params[HEAD]):
-        raise InputError(f"{name} has {tokens} tokens, but embeds only {len(params[HEAD])}")
-    return params

@@ -4,53 +4,16 @@ import json
 
 import finetune
 import gpt2
-import jax.numpy as jnp
-import numpy as np
 import pytest
 from example_runs import ENCODINGS, error_of, figures_after
-from safetensors.numpy import save_file
+from tiny_gpt2 import CONFIG, CONTEXT, write_model
 
-WIDTH, CONTEXT = 8, 16
-WORDS = ["<end>", "<unknown>", "say", "yes", "no"]
-CONFIG = {
-    "model_type": "gpt2",
-    "n_layer": 1,
-    "n_head": 2,
-    "n_positions": CONTEXT,
-    "layer_norm_epsilon": 1e-5,
-    "eos_token_id": 0,
-}
-TOKENIZER = {
-    "version": "1.0",
-    "added_tokens": [],
-    "model": {
-        "type": "WordLevel",
-        "vocab": {word: index for index, word in enumerate(WORDS)},
-        "unk_token": "<unknown>",
-    },
-    "pre_tokenizer": {"type": "Whitespace"},
-    "truncation": {"max_length": 1, "stride": 0, "strategy": "LongestFirst", "direction": "Right"},
-}
-LAYERS = {
-    **dict.fromkeys(["ln_f", "h.0.ln_1", "h.0.ln_2"], (WIDTH,)),
-    **dict.fromkeys(["h.0.attn.c_proj", "h.0.mlp.c_fc", "h.0.mlp.c_proj"], (WIDTH, WIDTH)),
-    "h.0.attn.c_attn": (WIDTH, 3 * WIDTH),
-}
 PAIR = '{"prompt": "say", "answer": "yes no"}\n'
 
 
 @pytest.fixture
 def folder(tmp_path):
-    shapes = {"wte.weight": (len(WORDS), WIDTH), "wpe.weight": (CONTEXT, WIDTH)}
-    for name, shape in LAYERS.items():
-        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-    sampler = np.random.default_rng(0)
-    arrays = {name: sampler.normal(0, 0.3, shape) for name, shape in shapes.items()}
-    save_file(
-        {k: x.astype(jnp.bfloat16) for k, x in arrays.items()}, tmp_path / "model.safetensors"
-    )
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    (tmp_path / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+    write_model(tmp_path)
     (tmp_path / "pairs.jsonl").write_text(f"{PAIR}\n" * 3, encoding="utf-8-sig", newline="\r\n")
     return tmp_path
 
@@ -70,7 +33,8 @@ def test_it_scores_a_long_text_learns_the_answer_and_saves_the_model(folder, cap
     assert figures_after("Held-out answers before", output)[0] > 3
     assert figures_after("Held-out answers after", output)[0] < 1.1
     assert "say -> 'yes no'" in output
-    model, params = gpt2.load(str(tuned))
+    model = gpt2.load_model(str(tuned))
+    params = gpt2.load_params(model)
     assert finetune.greedy_answer(model, params, model.encode("say"), CONTEXT) == "yes no"
 
 

@@ -19,7 +19,8 @@ def relative_error(actual, expected):
 
 
 def test_loss_and_head_gradient_agree_with_pytorch():
-    model, params = gpt2.load(NAME)
+    model = gpt2.load_model(NAME)
+    params = gpt2.load_params(model)
     pairs = [finetune.encode_pair(r, model) for r in finetune.read_records(finetune.PAIRS)][:4]
     batch = finetune.to_batch(pairs, finetune.input_length(pairs))
 
