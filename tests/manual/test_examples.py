@@ -163,7 +163,9 @@ def run_without(modules, example, *arguments):
     )
 
 
-@pytest.mark.parametrize("example", ["finetune", "node_classification", "sharding", "train_lm"])
+@pytest.mark.parametrize(
+    "example", ["distill", "finetune", "node_classification", "sharding", "train_lm"]
+)
 def test_help_needs_no_extra(example):
     result = run_without(EXAMPLES_MODULES + FINETUNE_MODULES, example, "--help")
     assert (result.returncode, result.stderr) == (0, "")
