@@ -17,7 +17,7 @@ from benchmarks import cases, report
 from benchmarks.counts import command as counts
 from benchmarks.race import race
 
-SUITES = ("targets", "sweep", "scaling", "drawn")
+SUITES = ("targets", "sweep", "scaling", "jobs", "drawn")
 
 
 def setting() -> str:
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--match", default="", help="only cases whose name this expression finds")
     parser.add_argument("--skip", nargs="+", choices=("tokamax", "torch", "floor"), default=())
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender gets")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each contender gets")
     parser.add_argument("--seed", type=int, default=0, help="of the drawn shapes")
     parser.add_argument("--draws", type=int, default=12, help="how many shapes to draw")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
@@ -48,6 +48,7 @@ def main() -> None:
         "targets": cases.targets(),
         "sweep": cases.sweep(),
         "scaling": cases.scaling(),
+        "jobs": cases.jobs(),
         "drawn": cases.drawn(arguments.seed, arguments.draws),
     }
     chosen = [c for s in arguments.suite for c in suites[s] if re.search(arguments.match, str(c))]

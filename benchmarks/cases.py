@@ -19,6 +19,22 @@ ROW_WORKLOADS = (
     "distillation",
 )
 HEAD_WORKLOADS = ("head", "frozen_head", "log_probs", "head_distillation")
+JOBS = (
+    "focal",
+    "grpo",
+    "mixup",
+    "stored_teacher",
+    "top_k",
+    "labels_and_teacher",
+    "padded_teacher",
+    "master_weights",
+    "exclude",
+    "masked_policy",
+    "row_temperatures",
+    "chunk_size",
+)
+JOBS_GOAL = 2  # the geometric mean of the speedups
+PLAIN_HEAD, LOG_SOFTMAX_TOP_K = "the plain head", "top_k of log_softmax"
 
 
 class Case(NamedTuple):
@@ -29,6 +45,8 @@ class Case(NamedTuple):
     ignored: float = 0.0  # the share of a head's rows, drawn at random
     speedup: float | None = None  # the target, over optax
     memory_share: float | None = None  # the target, of optax's temporary memory; it is not run
+    yardstick: str | None = None  # what the target is set against in optax's place; it is no peer
+    k: int | None = None  # a job's class ids in each row, or its rows in each chunk
 
     @property
     def through_head(self) -> bool:
@@ -40,6 +58,7 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         name = f"{self.workload} {'x'.join(map(str, self.shape))} {self.dtype} {self.mode}"
+        name += f", k={self.k}" if self.k else ""
         return f"{name}, {self.ignored:.0%} ignored" if self.ignored else name
 
 
@@ -92,6 +111,26 @@ def scaling() -> Iterator[Case]:
         yield Case("head", (rows, 256, 8000), BF16)
     for share in 0.25, 0.5, 0.75, 0.9:
         yield Case("head", (10240, 256, 8000), BF16, ignored=share)
+
+
+def jobs() -> Iterator[Case]:
+    """What goes beyond one label's cross-entropy. Costlier cases have fewer rows."""
+    shape, shorter = (1536, 768, 50257), (1024, 768, 50257)
+    stored = partial(Case, "stored_teacher", k=64, yardstick=PLAIN_HEAD)
+    top_k = partial(Case, "top_k", mode="value", speedup=2, yardstick=LOG_SOFTMAX_TOP_K)
+    yield from (Case(job, shape, BF16) for job in ("focal", "grpo", "mixup"))
+    yield Case("grpo", shape, BF16, ignored=0.3)  # the prompts
+    yield stored(shape, BF16, speedup=1 / 1.15)
+    yield from (top_k(shape, BF16, k=k) for k in (64, 8))
+    yield from (Case(job, shorter, BF16) for job in ("labels_and_teacher", "padded_teacher"))
+    yield from (Case(job, shape, BF16) for job in ("master_weights", "row_temperatures"))
+    yield Case("exclude", shape, BF16, k=4)
+    yield Case("chunk_size", shape, BF16, k=256)
+    yield from (Case("masked_policy", (1024, 32000), dtype) for dtype in (BF16, F32))
+    yield Case("grpo", shorter, F32)
+    yield stored(shorter, F32, speedup=1 / 1.15)
+    yield top_k(shorter, F32, k=64)
+    yield stored((16384, 4096, 128256), BF16, memory_share=1.15)
 
 
 def drawn_size(draw: random.Random, low: int, high: int) -> int:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks import calls, workloads
+from benchmarks import calls, jobs, workloads
 from benchmarks.calls import Ready
-from benchmarks.cases import Case
+from benchmarks.cases import JOBS, PLAIN_HEAD, Case
 from jaxloss.selfcheck.timing import take_turns
 from jaxloss.selfcheck.tolerances import TOLERANCES
 
@@ -38,12 +38,13 @@ def _distance(ours: Any, theirs: Any) -> float:
     return float(np.max(distances))
 
 
-def _entrants(case: Case, skip: Collection[str]) -> dict[str, Callable[[], Ready]]:
-    workload = workloads.build(case)
+def _entrants(
+    case: Case, workload: workloads.Workload, skip: Collection[str]
+) -> dict[str, Callable[[], Ready]]:
     entrants = {
         name: lambda name=name: calls.prepare(case, workload, name) for name in workload.contenders
     }
-    if case.memory_share is None:
+    if case.memory_share is None and case.workload not in JOBS:
         entrants["floor"] = lambda: calls.floor(case, workload)
         comparable = case.mode not in ("vmap", "sharded") and jax.default_backend() == "cpu"
         if HAS_TORCH and comparable and "torch" not in skip:
@@ -54,13 +55,15 @@ def _entrants(case: Case, skip: Collection[str]) -> dict[str, Callable[[], Ready
 
 
 def race(case: Case, rounds: int, skip: Collection[str] = ()) -> Result:
-    entrants, runs = _entrants(case, skip), case.memory_share is None
+    workload = (jobs if case.workload in JOBS else workloads).build(case)
+    entrants, runs = _entrants(case, workload, skip), case.memory_share is None
     ready, failures = {"jaxloss": entrants.pop("jaxloss")()}, {}
-    ours = ready["jaxloss"].call() if runs else None
+    ours = workload.comparable(ready["jaxloss"].call()) if runs else None
     for name, make in entrants.items():
         try:
             entrant = make()
-            distance = _distance(ours, entrant.call()) if runs and name != "floor" else 0.0
+            compared = runs and name not in ("floor", PLAIN_HEAD)
+            distance = _distance(ours, workload.comparable(entrant.call())) if compared else 0.0
         except Exception as error:  # a peer's limits are part of the result
             failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
             continue
@@ -70,6 +73,8 @@ def race(case: Case, rounds: int, skip: Collection[str] = ()) -> Result:
             raise AssertionError(f"{case}: jaxloss and optax differ by {distance:.2g}")
         else:
             failures[name] = f"differs from jaxloss and optax by {distance:.2g}"
+    if runs and PLAIN_HEAD in ready:
+        jax.block_until_ready(ready[PLAIN_HEAD].call())  # a first call, as the others have had
     del ours
     seconds = take_turns({name: entrant.call for name, entrant in ready.items()}, rounds * runs)
     scores = {name: Score(seconds[name], *entrant[1:]) for name, entrant in ready.items()}

@@ -1,11 +1,14 @@
 """Results as a Markdown table, a summary and a plot. A ratio above 1 is in jaxloss's favour."""
 
 import statistics
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
 from benchmarks import markdown
+from benchmarks.cases import JOBS, JOBS_GOAL
 from benchmarks.race import Result
 
 COLUMNS = (
@@ -52,8 +55,23 @@ def _beside_optax(result: Result, field: str, unit: float, digits: int) -> str:
     return "" if ours is None else f"{ours / unit:.{digits}f} ({theirs / unit:.{digits}f})"
 
 
+def _verdict_by_yardstick(result: Result) -> str:
+    case, scores = result.case, result.scores
+    if case.yardstick not in scores:
+        return ""
+    if case.memory_share is not None:
+        figure = scores["jaxloss"].temporary_bytes / scores[case.yardstick].temporary_bytes
+        target, met = f"{case.memory_share:.3g}x the memory", figure <= case.memory_share
+    else:
+        figure = ratio(result, case.yardstick)
+        target, met = f"{case.speedup:.2g}x the speed", figure >= case.speedup
+    return f"{target} of {case.yardstick}: {'met' if met else 'missed'} at {figure:.2f}x"
+
+
 def _verdict(result: Result) -> str:
     case, scores = result.case, result.scores
+    if case.yardstick:
+        return _verdict_by_yardstick(result)
     if case.memory_share is not None:
         leanest = min(scores[name].temporary_bytes for name in scores if name.startswith("optax"))
         share = scores["jaxloss"].temporary_bytes / leanest
@@ -87,9 +105,27 @@ def line(result: Result) -> str:
     return markdown.row(cells)
 
 
+def _over_jobs(results: list[Result]) -> Iterator[str]:
+    """Each job counts once. Cases with ignored rows do not, since their share is the data's."""
+    timed = [x for x in results if x.case.workload in JOBS and ratios(x, "optax")]
+    for dtype in sorted({x.case.dtype for x in timed}):
+        for title, peer in ("optax", lambda _: "optax"), ("the fastest JAX peer", fastest_jax_peer):
+            by_job = defaultdict(list)
+            for x in timed:
+                if x.case.dtype == dtype and not x.case.ignored:
+                    by_job[x.case.workload].append(ratio(x, peer(x)))
+            if found := [(statistics.geometric_mean(each), job) for job, each in by_job.items()]:
+                mean, (worst, where) = statistics.geometric_mean(r for r, _ in found), min(found)
+                yield (
+                    f"- Jobs in {dtype}, with no row ignored, against {title}: geometric mean "
+                    f"{mean:.2f}x over {len(found)} jobs, the lowest {worst:.2f}x ({where}). "
+                    f"The goal of {JOBS_GOAL}x is {'met' if mean >= JOBS_GOAL else 'missed'}."
+                )
+
+
 def summary(results: list[Result]) -> str:
-    lines = []
-    with_gradient = [result for result in results if result.case.has_gradient]
+    lines = list(_over_jobs(results))
+    with_gradient = [x for x in results if x.case.has_gradient and x.case.workload not in JOBS]
     for title, peer in (
         ("the fastest JAX peer", fastest_jax_peer),
         ("torch.compile", lambda _: "torch.compile"),

@@ -16,13 +16,15 @@ from jaxloss.selfcheck.peers import CLASS_AXIS, SMOOTHING, TOP_K
 
 Function = Callable[..., Any]
 HAS_TOKAMAX = importlib.util.find_spec("tokamax") is not None
+TOKAMAX_WAYS = ("xla", "chunked_xla")
 
 
 class Workload(NamedTuple):
     arrays: tuple[Array, ...]
     trained: int  # how many of the first arrays get a gradient
-    per_row: tuple[bool, ...]  # which arrays have a row axis first
+    per_row: tuple[bool, ...]  # which arrays have a row axis first, for the modes that split it
     contenders: dict[str, Function]
+    comparable: Function = lambda result: result  # what contenders must agree on
 
 
 def _our_metrics(logits: Array, labels: Array) -> tuple[Array, ...]:
@@ -61,31 +63,46 @@ def _unfused(case: Case, rounded: bool) -> Function:
     }.get(case.workload, partial(peers.optax_head_loss, ignoring=case.ignored > 0, rounded=rounded))
 
 
-def _tokamax(case: Case, implementation: str, hidden: Array, head: Array, labels: Array) -> Array:
+def _tokamax_loss(way: str, hidden: Array, head: Array, labels: Array, reduction: str) -> Array:
     import tokamax
 
-    loss = partial(tokamax.linear_softmax_cross_entropy_loss, implementation=implementation)
+    return tokamax.linear_softmax_cross_entropy_loss(
+        hidden, labels, head, reduction=reduction, implementation=way
+    )
+
+
+def tokamax_log_probs(way: str, hidden: Array, head: Array, labels: Array) -> Array:
+    return -_tokamax_loss(way, hidden, head, labels, "none")
+
+
+def _tokamax(case: Case, way: str, hidden: Array, head: Array, labels: Array) -> Array:
     if case.workload == "log_probs":
-        return -loss(hidden, labels, head, reduction="none")
+        return tokamax_log_probs(way, hidden, head, labels)
     if case.ignored:
         counted = labels >= 0
-        return (
-            loss(hidden, labels * counted, head, reduction="none") * counted
-        ).sum() / counted.sum()
-    return loss(hidden, labels, head, reduction="mean")
+        losses = _tokamax_loss(way, hidden, head, labels * counted, "none")
+        return (losses * counted).sum() / counted.sum()
+    return _tokamax_loss(way, hidden, head, labels, "mean")
 
 
-def _head_workload(case: Case, keys: Array) -> Workload:
+def model(case: Case, key: Array) -> tuple[Array, Array]:
+    """Hidden states and a head."""
     rows, size, classes = case.shape
+    hidden, head = jax.random.split(key)
+    states = jax.random.normal(hidden, (rows, size), case.dtype)
+    return states, jax.random.normal(head, (size, classes), case.dtype) * size**-0.5
 
-    def model(key: Array) -> tuple[Array, Array]:
-        hidden, head = jax.random.split(key)
-        states = jax.random.normal(hidden, (rows, size), case.dtype)
-        return states, jax.random.normal(head, (size, classes), case.dtype) * size**-0.5
 
+def head_labels(case: Case, keys: Array) -> Array:
+    rows, _, classes = case.shape
     labels = jax.random.randint(keys[2], (rows,), 0, classes)
     if case.ignored:
         labels = jnp.where(jax.random.bernoulli(keys[1], case.ignored, (rows,)), -100, labels)
+    return labels
+
+
+def _head_workload(case: Case, keys: Array) -> Workload:
+    student, labels = model(case, keys[0]), head_labels(case, keys)
     ours = {
         "head_memory_strategy": partial(jaxloss.linear_cross_entropy, strategy="memory"),
         "log_probs": jaxloss.linear_log_probs,
@@ -95,13 +112,11 @@ def _head_workload(case: Case, keys: Array) -> Workload:
     if case.dtype != "float32":
         contenders["optax, rounded"] = _unfused(case, rounded=True)
     if case.workload == "head_distillation":
-        return Workload((*model(keys[0]), *model(keys[1])), 2, (True, False) * 2, contenders)
+        return Workload((*student, *model(case, keys[1])), 2, (True, False) * 2, contenders)
     if HAS_TOKAMAX:
-        contenders |= {
-            f"tokamax {way}": partial(_tokamax, case, way) for way in ("xla", "chunked_xla")
-        }
+        contenders |= {f"tokamax {way}": partial(_tokamax, case, way) for way in TOKAMAX_WAYS}
     trained = 1 if case.workload == "frozen_head" else 2
-    return Workload((*model(keys[0]), labels), trained, (True, False, True), contenders)
+    return Workload((*student, labels), trained, (True, False, True), contenders)
 
 
 def build(case: Case) -> Workload:
