@@ -41,7 +41,7 @@ def skip_without_optional_packages(code):
 
 PAGES = [
     page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if any(python_blocks(page))
 ]
 
