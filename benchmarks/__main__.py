@@ -4,6 +4,8 @@
 """
 
 import argparse
+import contextlib
+import importlib
 import logging
 import os
 import re
@@ -43,6 +45,10 @@ def main() -> None:
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 2)  # for the sharded cases
     logging.getLogger("absl").setLevel(logging.ERROR)  # tokamax warns at every new shape
+    if "tokamax" not in arguments.skip:
+        # Importing it later would make the first case compile again while it is timed.
+        with contextlib.suppress(Exception):  # each case reports why it cannot be imported
+            importlib.import_module("tokamax")
 
     suites = {
         "targets": cases.targets(),

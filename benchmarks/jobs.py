@@ -80,7 +80,9 @@ def _row_job(case: Case, function: Function, arrays: Callable[..., Arrays]) -> J
             logits = jnp.einsum(
                 "rh,rkh->rk", hidden, head.T[labels], preferred_element_type=jnp.float32
             )
-            return logits + (score_one(hidden, head, labels[:, 0]) - logits[:, 0])[:, None]
+            # Its `xla` way gives float32 gradients, which must be cast before they meet others.
+            recast = (x.astype(jnp.float32).astype(x.dtype) for x in (hidden, head))
+            return logits + (score_one(*recast, labels[:, 0]) - logits[:, 0])[:, None]
 
         return mean(score, *inputs)
 
