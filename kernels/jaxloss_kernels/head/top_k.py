@@ -47,14 +47,14 @@ def largest(x: Array, k: int) -> Best:
     if size < SMALLEST_GROUP:
         return Best(*lax.top_k(x, min(k, width)))
     # A reshape would have the logits copied, unless the groups divide them.
-    window, padding = (*(1 for _ in rows), size), (*((0, 0) for _ in rows), (0, -width % size))
-    maxima = lax.reduce_window(x, -np.inf, lax.max, window, window, padding)
+    window = (*(1 for _ in rows), size)
+    maxima = lax.reduce_window(x, -np.inf, lax.max, window, window, "VALID")
     first = jnp.sort(lax.top_k(maxima, k)[1])[..., None] * size
-    ids = (first + lax.broadcast_to_rank(jnp.arange(size, dtype=jnp.int32), first.ndim)).reshape(
-        *rows, k * size
-    )
-    values = jnp.where(ids < width, columns.read(x, ids), -jnp.inf)
-    return _among(Best(values, jnp.minimum(ids, width - 1)), k)
+    ids = first + lax.broadcasted_iota(jnp.int32, (*rows, k, size), x.ndim)
+    # The columns that fill no group are candidates in any case.
+    last = width - width % size + lax.broadcasted_iota(jnp.int32, (*rows, width % size), x.ndim - 1)
+    ids = jnp.concatenate([ids.reshape(*rows, k * size), last], -1)
+    return _among(Best(columns.read(x, ids), ids), k)
 
 
 def _other_exponentials(tile: Tile, _: None) -> Sums:
