@@ -11,7 +11,8 @@ from jaxloss_kernels.sizes import even_parts
 CPU_ROWS, CPU_CLASSES = 1024, 2048
 # A chunk with no more logits than this stays there whole, and needs no tiles.
 CPU_CACHED_LOGITS = 2**22
-CPU_SEARCHED_CLASSES = 65536
+# The most classes in a tile that is searched for its top k, and the fewest logits.
+CPU_SEARCHED_CLASSES, CPU_SEARCHED_LOGITS = 65536, 2**19
 # With a hidden state of fewer bytes, making logits again is quicker than storing them.
 CPU_THIN_HEAD = 512
 # An accelerator's matmuls reach their peak rate at about this many rows.
@@ -86,7 +87,7 @@ def plan_for_top_k(plan: TilePlan, rows: int, classes: int, on_cpu: bool) -> Til
     if not on_cpu:
         return plan
     tile = even_parts(classes, CPU_SEARCHED_CLASSES, 128)
-    chunk = min(max(CPU_CACHED_LOGITS // tile, SMALLEST_FROZEN_CHUNK), CPU_ROWS)
+    chunk = max(CPU_SEARCHED_LOGITS // tile, SMALLEST_FROZEN_CHUNK)
     return TilePlan(even_parts(rows, chunk, 16), tile, keep=False)
 
 
