@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from row_functions import DERIVATIVES
 
 import jaxloss
 from jaxloss.selfcheck import reference
@@ -14,7 +15,7 @@ from jaxloss.selfcheck.tolerances import tolerance
 IGNORED = -100
 
 # They choose how a result is computed, so the reference does not take them.
-_EXECUTION_OPTIONS = {"implementation", "strategy", "precision", "layout"}
+_EXECUTION_OPTIONS = {"implementation", "strategy", "chunk_size", "precision", "layout"}
 
 
 def normal(seed, shape, dtype=np.float32, scale=1.0):
@@ -71,6 +72,14 @@ def traced_options(rows, classes):
     }
 
 
+def on_grid(inputs):
+    """Coarse enough that the logits are exact, so that their ties and order are beyond doubt."""
+    coarse = inputs.keys() & {"hidden", "head", "bias"}
+    return inputs | {
+        name: (np.round(inputs[name] * 8) / 8).astype(inputs[name].dtype) for name in coarse
+    }
+
+
 def without(arguments, *names):
     return {name: value for name, value in arguments.items() if name not in names}
 
@@ -118,7 +127,7 @@ def cotangent_like(value, seed=99):
 
 def split_arrays(arguments):
     """Separates the arrays, which tests trace, from the static options."""
-    arrays = {name: value for name, value in arguments.items() if hasattr(value, "dtype")}
+    arrays = {name: x for name, x in arguments.items() if hasattr(x, "dtype") and name != "dtype"}
     return arrays, without(arguments, *arrays)
 
 
@@ -138,6 +147,8 @@ def value_and_gradients(function, wrt, arguments, cotangent=None):
 
 def expect(name, **arguments):
     """The reference's value and pullback for a call of the public function `name`."""
+    if name == "linear_row_loss":
+        arguments["derivative"] = DERIVATIVES[arguments["function"]]
     return getattr(reference, name)(**without(arguments, *_EXECUTION_OPTIONS))
 
 
@@ -150,6 +161,7 @@ def assert_gradients_close(gradients, expected, arguments):
         if name in ("hidden", "head", "bias"):
             # The gradient of the logits is rounded to the matmuls' type.
             working = jnp.result_type(arguments["hidden"], arguments["head"])
+            working = arguments.get("dtype", working)
             working = max(working, accumulator_type(gradient.dtype), key=tolerance)
         elif name not in ("x", "logits"):
             # Sums of terms of order 1 and of both signs, which may cancel.
@@ -169,3 +181,34 @@ def check(name, wrt=None, **arguments):
     assert_trees_close(value, expected)
     assert_gradients_close(gradients, pull(cotangent), arguments)
     return value, gradients
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _differentiate_top_k(place, wrt, static, arrays):
+    def call(arrays):
+        return jaxloss.linear_top_k(**arrays, **dict(static))
+
+    if place is not None:
+        call = place.global_function(jaxloss.linear_top_k, dict(static))
+
+    def projected(chosen):
+        log_probs, ids = call(arrays | chosen)
+        return (log_probs * cotangent_like(log_probs)).sum(), (log_probs, ids)
+
+    return jax.grad(projected, has_aux=True)({name: arrays[name] for name in wrt})
+
+
+def check_top_k(wrt=("hidden", "head"), place=None, **arguments):
+    """`check` for `linear_top_k`, whose ids must be the reference's wherever a class is present."""
+    arrays, static = split_arrays(arguments)
+    arrays = arrays if place is None else place.put(arrays, static)
+    gradients, (log_probs, ids) = _differentiate_top_k(
+        place, tuple(wrt), tuple(static.items()), arrays
+    )
+    (expected, expected_ids), pull = expect("linear_top_k", **arguments)
+    chex.assert_type(ids, np.int32)
+    present = expected > -np.inf
+    np.testing.assert_array_equal(np.asarray(ids)[present], expected_ids[present])
+    assert_close(log_probs, expected)
+    assert_gradients_close(gradients, pull(cotangent_like(log_probs)), arguments)
+    return log_probs, ids

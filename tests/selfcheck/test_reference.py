@@ -14,6 +14,7 @@ from helpers import (
     uniform,
     without,
 )
+from row_functions import DERIVATIVES, blended, curved
 
 from jaxloss.selfcheck import reference
 
@@ -34,6 +35,11 @@ OPTIONS = SHAPING | {
 }
 REDUCTIONS = [{}, {"denominator": 2.5}, {"reduction": "sum"}, {"reduction": "none"}]
 TEACHER = teacher_inputs(ROWS, CLASSES) | {"teacher_bias": normal(7, CLASSES), "teacher_softcap": 2}
+SEVERAL = np.stack([LABELS, np.where(LABELS == 0, IGNORED, LABELS), np.minimum(LABELS, 3)], -1)
+EXCLUDE = {"exclude": np.stack([np.full(ROWS, -1), np.where(LABELS == 2, 1, 6)], -1)}
+TEMPERATURES = {"temperature": uniform(12, ROWS)}
+PER_ROW = TEMPERATURES | {"label_smoothing": uniform(13, ROWS) / 2, "z_loss": uniform(14, ROWS)}
+ROW_LOSS = HEAD | SHAPING | {"data": normal(15, ROWS), "weights": WEIGHTS}
 
 CALLS = [
     ("softmax", {"x": LOGITS, "where": WHERE}),
@@ -52,13 +58,31 @@ CALLS = [
         ("linear_distillation_loss", HEAD | TEACHER | SHAPING | {"weights": WEIGHTS} | options)
         for options in ({"beta": 0}, {"beta": 1, "num_classes": 6}, {"beta": 0.3, "denominator": 2})
     ],
+    ("linear_cross_entropy", HEAD | OPTIONS | PER_ROW | EXCLUDE | {"labels": LABELS}),
+    ("log_probs", {"logits": LOGITS, "labels": SEVERAL, "where": WHERE, "return_entropy": True}),
+    ("linear_top_k", HEAD | SHAPING | TEMPERATURES | EXCLUDE | {"k": CLASSES}),
+    *[
+        ("linear_row_loss", ROW_LOSS | {"function": f, "derivative": DERIVATIVES[f], "labels": ids})
+        for f in (curved, blended)
+        for ids in (LABELS, SEVERAL)
+    ],
+    *[
+        ("linear_distillation_loss", HEAD | TEACHER | SHAPING | {"labels": LABELS} | options)
+        for options in (
+            {"label_weight": 0.3, "weights": WEIGHTS},
+            {"label_weight": uniform(16, ROWS), "beta": 0.3} | TEMPERATURES | EXCLUDE,
+        )
+    ],
 ]
 
 
 @pytest.mark.smoke
 @pytest.mark.parametrize(("name", "arguments"), CALLS)
 def test_gradients_match_finite_differences(name, arguments):
-    function = getattr(reference, name)
+    def function(**arguments):
+        value, pull = getattr(reference, name)(**arguments)
+        return (value[0] if name == "linear_top_k" else value), pull
+
     value, pull = function(**arguments)
     cotangent = cotangent_like(value)
     gradients = pull(cotangent)
@@ -99,6 +123,26 @@ def test_distillation_is_its_formula(beta):
     expected = {0: kl(teacher, student), 1: kl(student, teacher)}.get(beta, between)
     value, _ = reference.distillation_loss(LOGITS, np.log(TARGETS), beta=beta)
     np.testing.assert_allclose(value, expected, 1e-13)
+
+
+def test_labels_add_a_cross_entropy_at_temperature_one_beside_a_wider_teacher():
+    options = {"num_classes": 6, "reduction": "none"}
+    divergence, _ = reference.distillation_loss(LOGITS, TARGETS, temperature=2.0, **options)
+    labelled, _ = reference.cross_entropy(LOGITS, LABELS, **options)
+    wider = np.concatenate([TARGETS, np.full_like(TARGETS, np.nan)], -1)
+    value, _ = reference.distillation_loss(
+        LOGITS, wider, temperature=2.0, labels=LABELS, label_weight=0.3, **options
+    )
+    np.testing.assert_allclose(value, (divergence + 0.3 * labelled) * (LABELS != IGNORED), 1e-13)
+
+
+def test_several_labels_and_the_top_k_of_a_row_with_ties():
+    inputs = {"hidden": [1.0], "head": np.log([[1.0, 3.0, 9.0, 1.0, 3.0]]), "exclude": [2, -1]}
+    (log_probs, ids), _ = reference.linear_top_k(**inputs, k=5)
+    np.testing.assert_allclose(np.exp(log_probs), np.array([3, 3, 1, 1, 0]) / 8, 1e-13)
+    assert ids.tolist() == [1, 4, 0, 3, 2]
+    log_probs, _ = reference.linear_log_probs(**inputs, labels=[4, IGNORED, 2, 4])
+    np.testing.assert_allclose(np.exp(log_probs), [3 / 8, 1, 0, 3 / 8], 1e-13)
 
 
 def test_small_losses_keep_their_relative_accuracy():
