@@ -5,7 +5,7 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import expect, split_arrays, without
+from helpers import IGNORED, expect, split_arrays, without
 
 import jaxloss
 from jaxloss.selfcheck.tolerances import tolerance
@@ -21,6 +21,7 @@ _OF_THE_LOSS_ONLY = [
     "reduction",
     "denominator",
 ]
+_OF_THE_DIVERGENCE_ONLY = ["beta", "label_weight", "temperature"]
 PER_LOGIT = {"x", "logits", "log_probs", "hidden", "head", "bias"}
 
 
@@ -60,6 +61,8 @@ def differentiator(name, mode, static, place=None):
     """A function of the trained arrays, the other arrays, a direction and a cotangent."""
 
     def function(statistics=None, **arguments):
+        if name == "linear_top_k":
+            return jaxloss.linear_top_k(**arguments)[0]
         if statistics is None:
             return getattr(jaxloss, name)(**arguments)
         loss, stats = getattr(jaxloss, name)(**arguments, return_stats=True)
@@ -83,12 +86,24 @@ def _gradients(name, arguments, cotangent):
         return expect(name, **arguments)[1](cotangent)
     of_loss = expect(name, **without(arguments, "statistics"))[1](cotangent[0])
     read = without(arguments, *_OF_THE_LOSS_ONLY, "statistics")
-    of_stats = expect(name.replace("cross_entropy", "statistics"), **read)[1](cotangent[1])
+    unread = []
+    if "distillation" in name:
+        unread = _OF_THE_DIVERGENCE_ONLY + [key for key in read if key.startswith("teacher")]
+    _, pull = expect(
+        "linear_statistics" if "head" in read else "statistics", **without(read, *unread)
+    )
+    of_stats = without(pull(cotangent[1]), *unread)
     return {key: gradient + of_stats.get(key, 0) for key, gradient in of_loss.items()}
 
 
 def _expected(name, mode, arguments, direction, cotangent):
     """The gradient, or for second order its slope along `direction` by central differences."""
+    # The operands are exact in any `dtype`, which would round a step away.
+    arguments = without(arguments, "dtype")
+    if name == "linear_top_k":  # a step must not break ties
+        (log_probs, ids), _ = expect(name, **arguments)
+        labels = np.where(log_probs > -np.inf, ids, IGNORED)
+        name, arguments = "linear_log_probs", without(arguments, "k") | {"labels": labels}
 
     def gradient(distance):
         moved = {
@@ -120,7 +135,9 @@ def check_derivative(name, mode, arguments, direction, cotangent, place=None):
     first, expected = _expected(name, mode, arguments, direction, cotangent)
     assert not np.isnan(_largest(first)), "the reference has no answer"
     dtype = next(x.dtype for key, x in arguments.items() if key in PER_LOGIT)
-    error = tolerance(dtype) * (4 if mode == "reverse" else 16)
+    error = max(tolerance(dtype), tolerance(arguments.get("dtype", dtype))) * (
+        4 if mode == "reverse" else 16
+    )
     limit = min(HUGE, float(jnp.finfo(dtype).max) / 16)
 
     if mode == "forward":

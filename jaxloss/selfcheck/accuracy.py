@@ -19,6 +19,7 @@ HEADING = "\nValues and gradients: the worst error, as a share of what the dtype
 _WIDTHS = (7, 47, 256, 1000, 4096, 8191, 32000, 50257, 131072, 262144, 600011)
 _FEATURES = 64
 _LARGEST_SCALED_LOGIT = 20  # that the drawn inputs reach, once capped and tempered
+_SEVERAL = 5  # labels, excluded classes or best classes in a row
 _MANY = 256  # rows; fewer are split more finely, to keep the device busy
 
 
@@ -42,6 +43,7 @@ def cases(small: bool) -> list[Check]:
             Check("softmax", 3, 7, "bfloat16", "masked"),
             Check("cross_entropy", 3, 139, "float32", "options"),
             Check("linear_cross_entropy", 3, 16, "float32"),
+            Check("linear_row_loss", 3, 16, "float32", "several labels"),
         ]
     # TPUs have no float16.
     half = "float16" if jax.default_backend() == "gpu" else "bfloat16"
@@ -61,12 +63,32 @@ def cases(small: bool) -> list[Check]:
             Check("cross_entropy", 19, classes, half, "dense"),
             Check("linear_cross_entropy", 67, classes, "bfloat16"),
         ]
+    for classes in (1001, 50257):
+        checks += [
+            Check("log_probs", 19, classes, "bfloat16", "several labels", _MANY),
+            Check("cross_entropy", 19, classes, "float32", "options per row"),
+            Check("linear_log_probs", 67, classes, half, "several labels"),
+            Check("linear_row_loss", 67, classes, "bfloat16", "several labels"),
+            Check("linear_top_k", 67, classes, "bfloat16"),
+            Check("linear_cross_entropy", 67, classes, "bfloat16", "exclude"),
+            Check("linear_cross_entropy", 67, classes, "float32", "narrow matmuls"),
+            Check("linear_distillation_loss", 67, classes, "bfloat16", "wider teacher"),
+        ]
     checks.append(Check("linear_cross_entropy", 67, 50257, "float32", "options"))
     checks.append(Check("cross_entropy", 19, 1001, "float32", "small losses"))
     # These rows lie past element 2**31.
     checks.append(Check("softmax", 5, 131071, "bfloat16", filler_rows=16400))
     checks.append(Check("cross_entropy", 5, 131071, "bfloat16", filler_rows=16400))
     return checks
+
+
+def _row_loss(scores: Any, data: Any) -> Any:
+    """Of one row or of all. It reads every score."""
+    return scores.logsumexp - data * scores.entropy - scores.log_prob.sum(-1)
+
+
+def _row_loss_derivative(scores: reference.Scores, data: Any) -> tuple[reference.Scores, Any]:
+    return reference.Scores(-1.0, 1.0, -data), -scores.entropy
 
 
 def _arguments(check: Check) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -78,15 +100,24 @@ def _arguments(check: Check) -> tuple[dict[str, Any], dict[str, Any], dict[str, 
 
     arrays: dict[str, Any] = {}
     options: dict[str, Any] = {}
-    if check.function == "linear_cross_entropy":
+    if check.function.startswith("linear"):
         inputs = {"hidden": normal(1, check.rows, _FEATURES)}
         inputs["head"] = normal(2 / _FEATURES**0.5, _FEATURES, check.classes)
     else:
-        inputs = {"logits" if check.function == "cross_entropy" else "x": normal(3, *shape)}
-    if "x" not in inputs:
-        arrays["labels"] = rng.integers(check.classes - 1, size=check.rows, dtype=np.int32)
+        inputs = {"x" if "softmax" in check.function else "logits": normal(3, *shape)}
+    if check.function == "linear_top_k":
+        # On this grid the logits are exact, so that ties are too.
+        inputs = {name: (np.round(x * 16) / 16).astype(x.dtype) for name, x in inputs.items()}
+        options["k"] = _SEVERAL
+    elif "x" not in inputs:
+        size = (check.rows, _SEVERAL) if check.variant == "several labels" else (check.rows,)
+        arrays["labels"] = rng.integers(check.classes - 1, size=size, dtype=np.int32)
         arrays["labels"][1] = -100
-        options["reduction"] = "none" if "logits" in inputs else "sum"
+        if not check.function.endswith("log_probs"):
+            options["reduction"] = "none" if "logits" in inputs else "sum"
+    if check.function == "linear_row_loss":
+        inputs["data"] = rng.uniform(0.5, 1.5, check.rows).astype(np.float32)
+        options["function"] = _row_loss
     if check.variant == "dense":
         arrays["labels"] = rng.dirichlet(np.ones(check.classes), check.rows).astype(np.float32)
     elif check.variant == "small losses":
@@ -95,6 +126,20 @@ def _arguments(check: Check) -> tuple[dict[str, Any], dict[str, Any], dict[str, 
         arrays["weights"] = rng.uniform(0.5, 1.5, check.rows).astype(np.float32)
         options |= {"label_smoothing": 0.1, "z_loss": 1e-3, "softcap": 30.0, "temperature": 0.7}
         options["num_classes"] = check.classes - 1
+    elif check.variant == "options per row":
+        for name, least in {"label_smoothing": 0.1, "z_loss": 1e-3, "temperature": 0.7}.items():
+            arrays[name] = rng.uniform(least, 2 * least, check.rows).astype(np.float32)
+    elif check.variant == "several labels":
+        arrays["labels"][0, 1:3] = arrays["labels"][0, 0], -100
+    elif check.variant == "exclude":
+        best = np.argsort(reference.project(**inputs)[0])[:, -_SEVERAL:].astype(np.int32)
+        arrays["exclude"] = np.where(best == arrays["labels"][:, None], -1, best)
+    elif check.variant == "narrow matmuls":
+        options |= {"dtype": jnp.bfloat16, "chunk_size": 32}
+    elif check.variant == "wider teacher":
+        arrays["teacher_hidden"] = normal(1, check.rows, _FEATURES)
+        arrays["teacher_head"] = normal(2 / _FEATURES**0.5, _FEATURES, check.classes + 7)
+        options |= {"num_classes": check.classes - 1, "temperature": 2.0, "label_weight": 0.5}
     elif check.variant:
         arrays["where"] = rng.random(shape if check.variant == "masked" else (1, shape[1])) < 0.8
     return inputs, arrays, options
@@ -105,7 +150,7 @@ def _chip_tolerance(check: Check) -> float:
     chip = chip_errors(jax.local_devices()[0].device_kind)
     # A probability is an exponential times the reciprocal of a sum of them.
     roundings = 2 * chip.exp + chip.reciprocal
-    if check.variant == "options":
+    if check.variant.startswith("options"):
         # The cap and the temperature each divide, and a logit's error grows with the logit.
         roundings += _LARGEST_SCALED_LOGIT * (chip.tanh + 2 * chip.reciprocal)
     return roundings * float(jnp.finfo(jnp.float32).eps)
@@ -125,7 +170,10 @@ def _error(actual: Any, expected: np.ndarray, share: float) -> float:
 
 def _worst_error(check: Check, implementation: str) -> float:
     inputs, arrays, options = _arguments(check)
-    expected, pull = getattr(reference, check.function)(**inputs, **arrays, **options)
+    plain = {name: option for name, option in options.items() if name != "chunk_size"}
+    plain |= {"derivative": _row_loss_derivative} if "function" in options else {}
+    expected, pull = getattr(reference, check.function)(**inputs, **arrays, **plain)
+    expected, expected_ids = expected if "k" in options else (expected, None)
     cotangent = np.random.default_rng(1).uniform(-1, 1, np.shape(expected))
     cotangent = cotangent.astype(jnp.dtype(check.dtype if "x" in inputs else "float32"))
     function = functools.partial(
@@ -138,15 +186,22 @@ def _worst_error(check: Check, implementation: str) -> float:
     @jax.jit
     def run(*operands: Any) -> Any:
         inputs, arrays, cotangent = jax.tree.map(fill, operands) if check.filler_rows else operands
-        value, pull = jax.vjp(lambda inputs: function(**inputs, **arrays), inputs)
-        results = value, *pull(cotangent)
+
+        def with_ids(inputs: dict[str, Any]) -> Any:
+            result = function(**inputs, **arrays)
+            return result if "k" in options else (result, None)
+
+        value, pull, ids = jax.vjp(with_ids, inputs, has_aux=True)
+        results = value, ids, *pull(cotangent)
         return jax.tree.map(lambda x: x[check.filler_rows :] if x.ndim else x, results)
 
     with jax.default_matmul_precision("highest" if check.dtype == "float32" else "default"):
-        value, gradients = run(inputs, arrays, cotangent)
+        value, ids, gradients = run(inputs, arrays, cotangent)
+    if ids is not None and not np.array_equal(ids, expected_ids):
+        return np.inf
     expected_gradients = pull(cotangent)
     # The head's matmuls take the logits' gradient rounded to the input type.
-    working = jnp.dtype(check.dtype if "head" in inputs else "float32")
+    working = jnp.dtype(options.get("dtype", check.dtype) if "head" in inputs else "float32")
     of_value, of_gradient = (tolerance(x) + _chip_tolerance(check) for x in (jnp.float32, working))
     errors = [_error(gradients[name], expected_gradients[name], of_gradient) for name in inputs]
     return max(_error(value, np.asarray(expected), of_value), *errors)
@@ -173,4 +228,4 @@ def run_all(checks: list[Check], implementation: str) -> Iterator[dict[str, Any]
 
 def describe(record: dict[str, Any]) -> str:
     outcome = f"FAILED: {record['failure']}" if record["failure"] else f"{record['error']:.2f} ok"
-    return f"{record['case']:<62}{outcome}"
+    return f"{record['case']:<70}{outcome}"

@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
+    IGNORED,
     assert_close,
     check,
+    class_ids,
     expect,
     head_inputs,
     normal,
@@ -18,6 +20,7 @@ from helpers import (
 )
 
 import jaxloss
+from jaxloss.selfcheck import reference
 
 each_beta = pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
 
@@ -142,3 +145,56 @@ def test_a_small_divergence_between_confident_rows_keeps_its_relative_accuracy(b
 def test_finite_masks_stay_present_at_a_low_temperature(beta):
     student, teacher = np.float32([0, 0, np.finfo(np.float32).min]), np.float32([0, 0, -1e9])
     assert jaxloss.distillation_loss(student, teacher, beta=beta, temperature=0.7) < 1e-12
+
+
+def test_labels_beside_a_teacher_of_another_width(implementation):
+    inputs = pair((6, 300)) | {"teacher_logits": normal(1, (6, 384), scale=2.0)}
+    inputs |= {"labels": np.int32([0, 7, 289, 3, 7, 5]), "ignore_index": 7, "num_classes": 290}
+    for logits in (inputs["logits"], inputs["teacher_logits"]):
+        logits[:, 290:] = logits[1] = np.nan
+    options = {"temperature": np.float32(2), "label_weight": 0.3, "beta": 0.3}
+    check(
+        "distillation_loss",
+        ["logits", "temperature"],
+        implementation=implementation,
+        **inputs,
+        **options,
+    )
+
+
+@pytest.mark.parametrize(
+    ("width", "strategy", "num_classes"), [(2100, "speed", 2100), (2400, "memory", np.int32(2099))]
+)
+def test_labels_beside_a_head_of_another_width(width, strategy, num_classes, each_form, tiled):
+    inputs = head_inputs((70,), 2305) | teacher_inputs((70,), width)
+    inputs |= {"labels": class_ids(1, (70,), 2099, ignored=0.3), "teacher_bias": normal(4, width)}
+    inputs["teacher_hidden"][inputs["labels"] == IGNORED] = np.nan
+    inputs |= {"teacher_head": inputs["teacher_head"].T, "teacher_transpose_head": True}
+    options = {"softcap": np.float32(4), "temperature": 2.0, "label_weight": 0.5}
+    options |= {"num_classes": num_classes, "strategy": strategy, "chunk_size": 32}
+    check("linear_distillation_loss", ["hidden", "head", "softcap"], **inputs, **options)
+
+
+def test_the_statistics_are_the_students_at_temperature_one():
+    inputs = pair((6, 11)) | {"labels": class_ids(1, (6,), 11), "weights": uniform(2, 6)}
+    loss, stats = jaxloss.distillation_loss(**inputs, temperature=3.0, return_stats=True)
+    assert_close(loss, expect("distillation_loss", temperature=3.0, **inputs)[0])
+    for field, expected in reference.row_stats(**without(inputs, "teacher_logits")).items():
+        np.testing.assert_allclose(getattr(stats, field), expected, 1e-5, err_msg=field)
+
+
+def test_a_label_of_weight_zero_may_be_absent():
+    inputs = pair((2, 5)) | {"labels": np.int32([3, 3]), "where": np.arange(5)[None] != 3}
+    losses, _ = check(
+        "distillation_loss", label_weight=np.float32([0, 1]), reduction="none", **inputs
+    )
+    assert np.isfinite(losses).tolist() == [True, False]
+
+
+def test_a_small_loss_with_labels_keeps_its_relative_accuracy():
+    inputs = {"logits": np.float32([20, 0, 1]), "teacher_logits": np.float32([22, 0, 0])}
+    inputs |= {"labels": np.int32(0), "label_weight": 0.5}
+    loss, gradients, _ = value_and_gradients(jaxloss.distillation_loss, ["logits"], inputs, 1.0)
+    expected, pull = expect("distillation_loss", **inputs)
+    assert_close(loss, expected, scale=0)
+    assert_close(gradients["logits"][1:], pull(1.0)["logits"][1:], scale=0)

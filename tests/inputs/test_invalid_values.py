@@ -5,7 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import Route
-from helpers import assert_close, expect, head_inputs, logits_inputs, teacher_inputs
+from helpers import (
+    IGNORED,
+    assert_close,
+    expect,
+    head_inputs,
+    logits_inputs,
+    teacher_inputs,
+    value_and_gradients,
+)
+from row_functions import curved
 
 import jaxloss
 
@@ -22,7 +31,11 @@ INVALID_OPTIONS = [
 CALLS = {
     "cross_entropy": logits_inputs(),
     "linear_cross_entropy": head_inputs(),
+    "log_probs": logits_inputs(),
     "linear_log_probs": head_inputs(),
+    "linear_row_loss": head_inputs() | {"function": curved, "data": np.ones(6, np.float32)},
+    "distillation_loss": logits_inputs() | {"teacher_logits": LOGITS[::-1]},
+    "linear_distillation_loss": head_inputs() | teacher_inputs(),
     "nll_loss": {"log_probs": -np.abs(LOGITS), "labels": LABELS},
     "softmax_cross_entropy_with_integer_labels": logits_inputs(),
 }
@@ -177,3 +190,79 @@ def test_a_nan_weight_is_not_taken_for_zero():
 def test_a_negative_class_weight_is_loud_under_a_soft_target_too():
     logits, targets = jnp.zeros((1, 2)), jnp.array([[0.9, 0.1]])
     assert jnp.isnan(jaxloss.cross_entropy(logits, targets, class_weights=jnp.array([1.0, -1.0])))
+
+
+def best_log_probs(**arguments):
+    return jaxloss.linear_top_k(**arguments, k=2)[0]
+
+
+def per_row(name):
+    """A function with a result for each row, its arguments, and the name of the first."""
+    if name == "linear_top_k":
+        return best_log_probs, STUDENT, "hidden"
+    arguments = CALLS[name] | ({} if name.endswith("log_probs") else {"reduction": "none"})
+    return getattr(jaxloss, name), arguments, next(iter(arguments))
+
+
+@pytest.mark.parametrize("name", ["log_probs", "linear_log_probs", "linear_row_loss"])
+def test_one_invalid_id_among_several(name):
+    function, arguments, first = per_row(name)
+    for invalid in (-1, 9, np.iinfo(np.int32).max):
+        labels = np.int32([[0, 1], [2, invalid], [invalid, IGNORED]] + [[IGNORED, 3]] * 3)
+        changed = arguments | {"labels": labels, "num_classes": 9}
+        with pytest.raises(ValueError, match=f"labels.*{invalid}"):
+            function(**changed)
+        value, gradients, _ = value_and_gradients(function, [first], changed)
+        assert_nan_in_rows([1, 2], np.reshape(value, (6, -1)).sum(-1), gradients[first][:, :8])
+
+
+@pytest.mark.parametrize(
+    "name", ["linear_cross_entropy", "linear_top_k", "linear_row_loss", "linear_distillation_loss"]
+)
+def test_an_excluded_id_past_the_classes(name):
+    function, arguments, first = per_row(name)
+    for invalid in (11, np.iinfo(np.int32).max):
+        exclude = np.where(np.arange(12).reshape(6, 2) == 3, invalid, -7).astype(np.int32)
+        with pytest.raises(ValueError, match=f"exclude.*{invalid}"):
+            function(**arguments, exclude=exclude)
+        value, gradients, _ = value_and_gradients(
+            function, [first], arguments | {"exclude": exclude}
+        )
+        assert_nan_in_rows([1], value, gradients[first])
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "invalid"),
+    [
+        ("cross_entropy", "label_smoothing", 1.5),
+        ("linear_cross_entropy", "z_loss", np.inf),
+        ("linear_top_k", "temperature", -1),
+        ("distillation_loss", "temperature", 0),
+        ("distillation_loss", "label_weight", np.inf),
+    ],
+)
+def test_an_invalid_option_of_one_row(name, option, invalid):
+    function, arguments, first = per_row(name)
+    arguments = arguments | {option: np.float32([0.5, 1, invalid, 1, 0.5, 1])}
+    with pytest.raises(ValueError, match=option):
+        function(**arguments)
+    value, gradients, _ = value_and_gradients(function, [first], arguments)
+    assert_nan_in_rows([2], value, gradients[first])
+
+
+@pytest.mark.parametrize("dropped", ["labels", "weights"])
+@pytest.mark.parametrize("option", ["temperature", "exclude"])
+def test_a_dropped_row_may_hold_an_invalid_host_value(option, dropped):
+    kept = np.arange(6) != 2
+    arguments = head_inputs() | {
+        dropped: kept if dropped == "weights" else np.where(kept, LABELS, IGNORED)
+    }
+    arguments[option] = (
+        np.float32(kept) if option == "temperature" else np.where(kept, -1, 11)[:, None]
+    )
+    expected, _ = expect("linear_cross_entropy", **arguments)
+    assert_close(jaxloss.linear_cross_entropy(**arguments), expected)
+
+
+def test_a_traced_num_classes_past_a_narrower_teacher_gives_nan():
+    assert np.isnan(jaxloss.distillation_loss(LOGITS, LOGITS[:, :9], num_classes=jnp.int32(10)))

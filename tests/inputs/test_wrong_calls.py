@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import head_inputs, logits_inputs, split_arrays, teacher_inputs, without
+from row_functions import curved
 
 import jaxloss
 
@@ -34,7 +35,10 @@ RIGHT = {
     "safe_softmax_cross_entropy": {"logits": floats(6, 11), "labels": floats(6, 11)},
     "softmax_cross_entropy_with_integer_labels": logits_inputs(),
     "linear_cross_entropy": head_inputs(),
+    "log_probs": logits_inputs(),
     "linear_log_probs": head_inputs(),
+    "linear_top_k": without(head_inputs(), "labels") | {"k": 3},
+    "linear_row_loss": head_inputs() | {"function": curved, "data": floats(6)},
     "distillation_loss": {"logits": floats(6, 11), "teacher_logits": floats(6, 11)},
     "linear_distillation_loss": without(head_inputs(), "labels") | teacher_inputs(),
 }
@@ -42,6 +46,24 @@ RIGHT = {
 _SOFTMAX = [("axis", 2), ("where", booleans(6, 10)), ("implementation", "triton")]
 _DENSE = [("labels", floats(11)), ("labels", floats(1, 11)), ("logits", integers(6, 11))]
 _LABELS = [("labels", integers(1)), ("labels", integers(6, 1)), ("labels", booleans(6))]
+_SEVERAL = [
+    ("labels", x)
+    for x in (
+        integers(1),
+        integers(6, 0),
+        integers(3, 6),
+        integers(6, 2, 2),
+        booleans(6, 2),
+        floats(6),
+    )
+]
+_TAUGHT = [
+    *_LABELS,
+    ("labels", floats(6, 11)),
+    ("label_weight", 0.5),
+    ("label_weight", floats(11)),
+    ("return_stats", True),
+]
 _REDUCTION = [
     ("weights", floats(1)),
     ("weights", floats(6, 11)),
@@ -53,6 +75,7 @@ _CLASSES = [
     ("num_classes", 0),
     ("num_classes", 2.5),
     ("temperature", floats(11)),
+    ("temperature", floats(6, 1)),
     ("implementation", "triton"),
     ("layout", "data"),
 ]
@@ -71,6 +94,15 @@ _HEAD = [
     ("head", floats(2, 8, 11)),
     ("bias", floats(10)),
     ("bias", floats(6, 11)),
+    ("exclude", integers(6)),
+    ("exclude", integers(1, 2)),
+    ("exclude", booleans(6, 11)),
+    ("dtype", np.int8),
+    ("dtype", "half precision"),
+    ("strategy", "fast"),
+    ("chunk_size", 0),
+    ("chunk_size", 2.5),
+    ("chunk_size", integers()),
 ]
 WRONG = {
     "softmax": _SOFTMAX,
@@ -102,10 +134,19 @@ WRONG = {
         *_CLASSES,
         *_OPTIONS,
         ("labels", floats(6, 11)),
-        ("strategy", "fast"),
     ],
-    "linear_log_probs": [*_HEAD, *_LABELS, *_CLASSES, ("labels", floats(6))],
+    "log_probs": [
+        *_SEVERAL,
+        *_CLASSES,
+        ("logits", floats(6, 0)),
+        ("axis", 2),
+        ("where", booleans(11)),
+    ],
+    "linear_log_probs": [*_HEAD, *_SEVERAL, *_CLASSES],
+    "linear_top_k": [*_HEAD, *_CLASSES, ("k", 0), ("k", 12), ("k", 2.0), ("k", integers())],
+    "linear_row_loss": [*_HEAD, *_SEVERAL, *_CLASSES, *_REDUCTION],
     "distillation_loss": [
+        *_TAUGHT,
         *_REDUCTION,
         *_CLASSES,
         ("teacher_logits", floats(6, 12)),
@@ -120,7 +161,7 @@ WRONG = {
         ("teacher_head", floats(4, 11)),
         ("teacher_hidden", floats(7, 5)),
         ("teacher_bias", floats(12)),
-        ("strategy", "fast"),
+        *_TAUGHT,
     ],
 }
 
@@ -136,7 +177,7 @@ def describe(value):
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_the_unchanged_call_is_right(name):
-    assert trace(name).dtype == np.float32
+    assert jax.tree.leaves(trace(name))[0].dtype == np.float32
 
 
 @pytest.mark.parametrize(
@@ -172,6 +213,16 @@ def test_a_denominator_without_a_mean_is_not_silently_unused(reduction):
         trace("cross_entropy", reduction=reduction, denominator=3)
 
 
+def test_k_counts_no_padding():
+    with pytest.raises(ValueError, match=r"k must.* 2 classes, got 3"):
+        trace("linear_top_k", num_classes=2)
+
+
+def test_a_narrower_teacher_must_hold_every_class():
+    with pytest.raises(ValueError, match=r"num_classes.* 9 columns of teacher_logits, got 10"):
+        trace("distillation_loss", teacher_logits=floats(6, 9), num_classes=10)
+
+
 def test_beta_must_be_static():
     with pytest.raises((ValueError, TypeError), match="beta"):
         trace("distillation_loss", beta=np.float32(0.5))
@@ -194,6 +245,9 @@ def test_a_kernel_refuses_float64(interpreter, x64):
         ("linear_cross_entropy", {"labels": integers(6, 1)}, "labels[..., 0]"),
         ("cross_entropy", {"labels": floats(6)}, "labels.astype(int)"),
         ("cross_entropy", {"labels": floats(6, 1)}, "labels.astype(int)"),
+        ("linear_top_k", {"exclude": integers(6)}, "exclude[..., None]"),
+        ("linear_distillation_loss", {"teacher_head": floats(5, 12)}, "pass num_classes"),
+        ("log_probs", {"logits": floats(2, 5, 4, 3), "labels": integers(2, 4, 3)}, "axis=1"),
         ("linear_log_probs", {"labels": floats(6)}, "labels.astype(int)"),
         ("softmax_cross_entropy_with_integer_labels", {"labels": floats(6)}, "labels.astype(int)"),
         ("cross_entropy", {"labels": integers(6, 11)}, "labels.astype(float)"),

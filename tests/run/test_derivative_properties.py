@@ -23,7 +23,7 @@ def check_draw(seed, sizes, calls=10, place=None, dtypes=(), **options):
     assert compared
 
 
-@pytest.mark.parametrize("seed", seeds(0, 55))
+@pytest.mark.parametrize("seed", seeds(0, 65))
 def test_small_calls(seed):
     check_draw(seed, SMALL)
 
@@ -33,7 +33,7 @@ def test_large_calls(seed, each_tiling):
     check_draw(seed, LARGE, calls=5)
 
 
-@pytest.mark.parametrize("seed", seeds(20_000, 11))
+@pytest.mark.parametrize("seed", seeds(20_000, 13))
 def test_calls_that_a_layout_pads(seed):
     check_draw(seed, SMALL, place=Place("parallelize", [BOTH, DATA, MODEL][seed % 3]))
 

@@ -21,9 +21,9 @@ def records(path):
 def test_checks_and_times_in_the_interpreter(tmp_path, capsys):
     assert main([*SMALL, "--output", str(tmp_path / "results")]) == 0
     *checks, race = records(tmp_path / "results")
-    assert [0 < check["error"] <= 1 for check in checks] == [True] * 3
+    assert [0 < check["error"] <= 1 for check in checks] == [True] * 4
     assert set(race["milliseconds"]) == {"kernel", "xla", "jax.nn", "copy"}
-    assert "4 passed, 0 failed" in capsys.readouterr().out
+    assert "5 passed, 0 failed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
