@@ -147,7 +147,7 @@ def test_finite_masks_stay_present_at_a_low_temperature(beta):
     assert jaxloss.distillation_loss(student, teacher, beta=beta, temperature=0.7) < 1e-12
 
 
-def test_labels_beside_a_teacher_of_another_width(implementation):
+def test_labels_beside_a_teacher_of_another_width():
     inputs = pair((6, 300)) | {"teacher_logits": normal(1, (6, 384), scale=2.0)}
     inputs |= {"labels": np.int32([0, 7, 289, 3, 7, 5]), "ignore_index": 7, "num_classes": 290}
     for logits in (inputs["logits"], inputs["teacher_logits"]):
@@ -156,18 +156,17 @@ def test_labels_beside_a_teacher_of_another_width(implementation):
     check(
         "distillation_loss",
         ["logits", "temperature"],
-        implementation=implementation,
         **inputs,
         **options,
     )
 
 
 @pytest.mark.parametrize(
-    ("width", "strategy", "num_classes"), [(2100, "speed", 2100), (2400, "memory", np.int32(2099))]
+    ("width", "strategy", "num_classes"), [(290, "speed", 290), (384, "memory", np.int32(289))]
 )
-def test_labels_beside_a_head_of_another_width(width, strategy, num_classes, each_form, tiled):
-    inputs = head_inputs((70,), 2305) | teacher_inputs((70,), width)
-    inputs |= {"labels": class_ids(1, (70,), 2099, ignored=0.3), "teacher_bias": normal(4, width)}
+def test_labels_beside_a_head_of_another_width(width, strategy, num_classes):
+    inputs = head_inputs((70,), 305) | teacher_inputs((70,), width)
+    inputs |= {"labels": class_ids(1, (70,), 289, ignored=0.3), "teacher_bias": normal(4, width)}
     inputs["teacher_hidden"][inputs["labels"] == IGNORED] = np.nan
     inputs |= {"teacher_head": inputs["teacher_head"].T, "teacher_transpose_head": True}
     options = {"softcap": np.float32(4), "temperature": 2.0, "label_weight": 0.5}

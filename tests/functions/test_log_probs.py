@@ -80,24 +80,23 @@ def several(rows, classes, k=4):
     return ids
 
 
-both_functions = pytest.mark.parametrize("name", ["log_probs", "linear_log_probs"])
-
-
 @pytest.mark.smoke
-def test_held_logits_with_every_option(implementation):
+def test_held_logits_with_every_option():
     labels, logits = several((2, 5), 1200), normal(0, (2, 5, 1300), scale=2.0)
     where = (uniform(1, logits.shape) > 0.8) | (labels[..., None] == np.arange(1300)).any(-2)
     logits[~where], logits[..., 1200:], logits[0, 0] = np.nan, np.inf, np.nan
     inputs = {"logits": logits, "labels": labels, "where": where, "num_classes": 1200} | SHAPING
     wrt = ["logits", *SHAPING]
-    check("log_probs", wrt, return_entropy=True, implementation=implementation, **inputs)
+    check("log_probs", wrt, return_entropy=True, **inputs)
 
 
-@pytest.mark.parametrize(("strategy", "k"), [("speed", 3), ("memory", 70)])
-def test_several_labels_over_chunks_and_tiles(strategy, k, each_form, tiled):
-    inputs = head_inputs((70,), 2305) | {"labels": several((70,), 2305, k), "bias": normal(3, 2305)}
+def test_several_labels_over_chunks_and_tiles(each_form, tiled):
+    inputs = head_inputs((70,), 2305) | {
+        "labels": several((70,), 2305, 70),
+        "bias": normal(3, 2305),
+    }
     inputs["hidden"][0], inputs["labels"][1, :2] = np.nan, (0, 2304)
-    check("linear_log_probs", return_entropy=True, strategy=strategy, chunk_size=32, **inputs)
+    check("linear_log_probs", return_entropy=True, chunk_size=32, **inputs)
 
 
 @pytest.mark.parametrize(
@@ -114,8 +113,7 @@ def test_several_labels_in_other_types(name, dtype, x64):
     chex.assert_type(value, np.float64 if dtype is np.float64 else np.float32)
 
 
-@both_functions
-@pytest.mark.parametrize("rows", [(), (0,)], ids=str)
+@pytest.mark.parametrize(("name", "rows"), [("log_probs", (0,)), ("linear_log_probs", ())])
 def test_several_labels_of_a_single_row_and_of_none(name, rows):
     inputs = (logits_inputs if name == "log_probs" else head_inputs)(rows)
     check(name, return_entropy=True, **inputs | {"labels": several(rows, 11)})
@@ -134,8 +132,8 @@ def test_the_ids_stay_last_wherever_the_class_axis_is(labels):
     assert_close(np.moveaxis(gradients["logits"], 0, -1), pull(cotangent)["logits"])
 
 
-@both_functions
-def test_a_confident_label_among_several_keeps_its_relative_accuracy(name, each_form):
+@pytest.mark.parametrize("name", ["log_probs", "linear_log_probs"])
+def test_a_confident_label_among_several_keeps_its_relative_accuracy(name):
     logits = np.float32([[20, 0, 0], [0, 0, 30], [1e6, 1e6 + 25, 1e6], [0, 25, 1]])
     labels = np.int32([[0, IGNORED, IGNORED], [2, 2, 2], [0, 1, 2], [2, 1, 1]])
     # The unlikely labels weigh as little as a confident teacher gives them.

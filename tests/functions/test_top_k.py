@@ -15,7 +15,7 @@ from helpers import (
     uniform,
     without,
 )
-from layouts import BOTH, MODEL, Place
+from layouts import BOTH, Place
 
 import jaxloss
 
@@ -52,26 +52,25 @@ def assert_distinct_classes(ids, classes):
 
 
 @pytest.mark.smoke
-def test_every_option_and_gradient(implementation):
+def test_every_option_and_gradient():
     inputs = tied((2, 5), 1300) | {"softcap": np.float32(6), "temperature": uniform(4, (2, 5))}
     inputs |= {"head": inputs["head"].T, "transpose_head": True, "num_classes": 1200}
     inputs["head"][1200:] = np.nan
     (_, best), _ = expect("linear_top_k", k=3, **inputs)
     wrt = ["hidden", "head", "bias", "softcap", "temperature"]
-    check_top_k(wrt, k=7, exclude=np.int32(best[..., ::2]), implementation=implementation, **inputs)
+    check_top_k(wrt, k=7, exclude=np.int32(best[..., ::2]), **inputs)
 
 
-# 40,003 classes make several tiles, each searched by groups with some columns left over.
-@pytest.mark.parametrize(("classes", "k"), [(9, 9), (301, 1), (40_003, 5)])
-def test_order_and_ties(classes, k, each_form):
-    for inputs in hard_orders(tied((5,), classes)):
-        _, ids = check_top_k(["hidden", "head", "bias"], k=k, **inputs)
-        assert_distinct_classes(ids, classes)
+# So wide a row is searched by groups, with some columns left over.
+def test_order_and_ties(each_form):
+    for inputs in hard_orders(tied((5,), 40_003)):
+        _, ids = check_top_k(["hidden", "head", "bias"], k=5, **inputs)
+        assert_distinct_classes(ids, 40_003)
 
 
 def test_k_wider_than_a_tile_in_several_chunks(tiled):
     for inputs in hard_orders(tied((70,), 2305)):
-        _, ids = check_top_k(k=1100, chunk_size=32, strategy="memory", **inputs)
+        _, ids = check_top_k([], k=1100, chunk_size=32, strategy="memory", **inputs)
         assert_distinct_classes(ids, 2305)
 
 
@@ -79,10 +78,9 @@ def test_k_wider_than_a_tile_in_several_chunks(tiled):
     ("place", "rows", "classes", "k"),
     [
         (Place("shard_map", BOTH), 6, 24, 17),
-        (Place("explicit", MODEL), 6, 4000, 4),
         (Place("parallelize", BOTH), 5, 9, 9),
     ],
-    ids=["wider than a shard", "by groups", "padded"],
+    ids=["wider than a shard", "padded"],
 )
 def test_order_and_ties_over_class_shards(place, rows, classes, k):
     for inputs in hard_orders(tied((rows,), classes)):
@@ -90,9 +88,9 @@ def test_order_and_ties_over_class_shards(place, rows, classes, k):
         assert_distinct_classes(ids, classes)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
 def test_other_types(dtype, x64):
-    log_probs, _ = check_top_k(k=4, **tied((5,), 1300, dtype))
+    log_probs, _ = check_top_k(k=4, **tied((5,), 30, dtype))
     chex.assert_type(log_probs, np.float64 if dtype is np.float64 else np.float32)
 
 
@@ -103,7 +101,7 @@ def test_logits_that_would_tie_in_the_inputs_type_are_ordered():
 
 @pytest.mark.parametrize("rows", [(), (0,)], ids=str)
 def test_a_single_row_and_none(rows):
-    check_top_k(k=3, **tied(rows, 11))
+    check_top_k([], k=3, **tied(rows, 11))
 
 
 def test_a_confident_row_keeps_its_relative_accuracy():

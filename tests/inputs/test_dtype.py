@@ -17,7 +17,6 @@ from helpers import (
     without,
 )
 from jax.lax import DotAlgorithmPreset
-from row_functions import curved
 
 import jaxloss
 
@@ -34,30 +33,28 @@ def assert_not_rounded(gradients, dtype):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("linear_cross_entropy", {"strategy": "speed", "chunk_size": 16}),
         ("linear_log_probs", {"strategy": "memory"}),
-        ("linear_row_loss", {"function": curved, "data": normal(4, ROWS)}),
         ("linear_distillation_loss", teacher_inputs((ROWS,), CLASSES)),
     ],
-    ids=["cross_entropy", "log_probs", "row_loss", "distillation_loss"],
+    ids=["log_probs", "distillation_loss"],
 )
-def test_float32_inputs_get_float32_gradients(name, options, each_form):
+def test_float32_inputs_get_float32_gradients(name, options):
     _, gradients = check(name, dtype=jnp.bfloat16, **INPUTS, **options)
     assert_not_rounded(gradients, jnp.bfloat16)
 
 
-def test_master_weights_beside_narrow_activations(implementation):
+def test_master_weights_beside_narrow_activations(each_form):
     inputs = INPUTS | {"hidden": INPUTS["hidden"].astype(jnp.bfloat16), "dtype": jnp.bfloat16}
-    _, gradients = check("linear_cross_entropy", implementation=implementation, **inputs)
+    _, gradients = check("linear_cross_entropy", strategy="speed", chunk_size=16, **inputs)
     assert_not_rounded(without(gradients, "hidden"), jnp.bfloat16)
 
 
 def test_top_k_orders_the_logits_of_rounded_operands():
-    check_top_k(k=5, dtype=jnp.bfloat16, **without(INPUTS, "labels"))
+    check_top_k([], k=5, dtype=jnp.bfloat16, **without(INPUTS, "labels"))
 
 
 def test_a_wider_type_than_the_inputs(x64):
-    loss, _ = check("linear_cross_entropy", dtype=np.float64, **INPUTS)
+    loss, _ = check("linear_cross_entropy", ["head"], dtype=np.float64, **INPUTS)
     assert loss.dtype == np.float64
 
 

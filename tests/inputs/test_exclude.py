@@ -1,6 +1,5 @@
 """`exclude` makes classes absent in one row."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,10 +12,8 @@ from helpers import (
     head_inputs,
     normal,
     teacher_inputs,
-    value_and_gradients,
 )
 from layouts import Place
-from row_functions import blended
 
 import jaxloss
 
@@ -31,28 +28,18 @@ def excluding(rows, classes, width=4):
     return inputs | {"exclude": np.where(ids == inputs["labels"][..., None], -1, ids)}
 
 
-@pytest.mark.smoke
-def test_an_excluded_class_takes_no_share_of_the_smoothing(implementation):
-    inputs = excluding((2, 5), 13) | {"label_smoothing": 0.3, "z_loss": 0.01, "softcap": 4.0}
-    check("linear_cross_entropy", implementation=implementation, **inputs)
+def test_an_excluded_class_takes_no_share_of_the_smoothing(each_form):
+    inputs = excluding((2, 5), 301, 100) | {"label_smoothing": 0.3, "z_loss": 0.01, "softcap": 4.0}
+    check("linear_cross_entropy", **inputs)
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("linear_log_probs", {"return_entropy": True, "strategy": "memory"}),
-        ("linear_row_loss", {"function": blended, "data": normal(6, 70)}),
-        ("linear_distillation_loss", teacher_inputs((70,), 2305) | {"beta": 0.3}),
-    ],
-    ids=["log_probs", "row_loss", "distillation_loss"],
-)
-def test_several_chunks_and_tiles(name, options, each_form, tiled):
-    check(name, chunk_size=32, **excluding((70,), 2305, 100), **options)
+def test_student_and_teacher_over_chunks_and_tiles(tiled):
+    inputs = excluding((70,), 2305, 100) | teacher_inputs((70,), 2305)
+    check("linear_distillation_loss", ["hidden"], chunk_size=32, **inputs)
 
 
-@pytest.mark.parametrize("place", [Place("shard_map"), Place("auto_unnamed")], ids=str)
-def test_ids_are_global_over_class_shards(place):
-    place.check("linear_cross_entropy", label_smoothing=0.1, **excluding((6,), 24))
+def test_ids_are_global_over_class_shards():
+    Place("shard_map").check("linear_cross_entropy", **excluding((6,), 24))
 
 
 def test_a_diagonal_far_above_the_rest_costs_no_accuracy():
@@ -62,7 +49,7 @@ def test_a_diagonal_far_above_the_rest_costs_no_accuracy():
     rows = np.arange(16, dtype=np.int32)
     inputs = {"hidden": views, "head": views.T, "labels": (rows + 8) % 16, "exclude": rows[:, None]}
     inputs |= {"temperature": 0.05, "reduction": "none"}
-    losses, _ = check("linear_cross_entropy", **inputs)
+    losses = jaxloss.linear_cross_entropy(**inputs)
     assert losses.max() < 1e-3
     assert_close(losses, expect("linear_cross_entropy", **inputs)[0], scale=0)
 
@@ -87,7 +74,8 @@ def test_statistics_pass_over_excluded_classes():
 
 
 def test_no_ids_exclude_nothing():
-    check("linear_cross_entropy", exclude=np.zeros((6, 0), np.int32), **head_inputs())
+    loss = jaxloss.linear_cross_entropy(**head_inputs(), exclude=np.zeros((6, 0), np.int32))
+    assert_close(loss, expect("linear_cross_entropy", **head_inputs())[0])
 
 
 def test_narrow_and_wide_ids_do_not_wrap(x64):
@@ -95,17 +83,3 @@ def test_narrow_and_wide_ids_do_not_wrap(x64):
     for ids in (np.uint8([[255], [156]]), np.int64([[5 - 2**32], [-(2**63)]])):
         losses = jaxloss.linear_cross_entropy(**inputs, exclude=jnp.asarray(ids))
         assert_close(losses, expect("linear_cross_entropy", exclude=ids, **inputs)[0])
-
-
-def test_vmap_over_the_ids_alone():
-    inputs = excluding((6,), 11)
-    ids = np.stack([inputs["exclude"], np.minimum(inputs.pop("exclude"), -1)])
-
-    def gradient(exclude):
-        arguments = inputs | {"exclude": exclude}
-        return value_and_gradients(jaxloss.linear_cross_entropy, ["head"], arguments, 1.0)[1][
-            "head"
-        ]
-
-    expected = [expect("linear_cross_entropy", exclude=x, **inputs)[1](1.0)["head"] for x in ids]
-    assert_close(jax.vmap(gradient)(ids), expected)

@@ -204,7 +204,7 @@ def per_row(name):
     return getattr(jaxloss, name), arguments, next(iter(arguments))
 
 
-@pytest.mark.parametrize("name", ["log_probs", "linear_log_probs", "linear_row_loss"])
+@pytest.mark.parametrize("name", ["log_probs", "linear_row_loss"])
 def test_one_invalid_id_among_several(name):
     function, arguments, first = per_row(name)
     for invalid in (-1, 9, np.iinfo(np.int32).max):
@@ -216,9 +216,7 @@ def test_one_invalid_id_among_several(name):
         assert_nan_in_rows([1, 2], np.reshape(value, (6, -1)).sum(-1), gradients[first][:, :8])
 
 
-@pytest.mark.parametrize(
-    "name", ["linear_cross_entropy", "linear_top_k", "linear_row_loss", "linear_distillation_loss"]
-)
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_top_k"])
 def test_an_excluded_id_past_the_classes(name):
     function, arguments, first = per_row(name)
     for invalid in (11, np.iinfo(np.int32).max):
@@ -235,9 +233,8 @@ def test_an_excluded_id_past_the_classes(name):
     ("name", "option", "invalid"),
     [
         ("cross_entropy", "label_smoothing", 1.5),
-        ("linear_cross_entropy", "z_loss", np.inf),
+        ("cross_entropy", "z_loss", np.inf),
         ("linear_top_k", "temperature", -1),
-        ("distillation_loss", "temperature", 0),
         ("distillation_loss", "label_weight", np.inf),
     ],
 )

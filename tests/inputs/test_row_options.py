@@ -6,6 +6,7 @@ import pytest
 from helpers import (
     IGNORED,
     assert_close,
+    assert_trees_close,
     check,
     expect,
     head_inputs,
@@ -43,11 +44,10 @@ def test_logits_with_junk_in_dropped_rows(implementation):
     check("cross_entropy", ["logits", "temperature"], implementation=implementation, **inputs)
 
 
-@pytest.mark.parametrize("wrt", ["temperature", "label_smoothing z_loss"])
-def test_options_follow_their_rows_when_a_head_skips_others(wrt, each_form):
+def test_options_follow_their_rows_when_a_head_skips_others(each_form):
     inputs = head_inputs((3, 50), 301, ignored=0.5)
     inputs |= spoiled(row_options((3, 50)), inputs["labels"] == IGNORED)
-    check("linear_cross_entropy", ["hidden", "head", *wrt.split()], chunk_size=32, **inputs)
+    check("linear_cross_entropy", ["hidden", "head", "temperature"], chunk_size=32, **inputs)
 
 
 def test_distillation_with_junk_in_dropped_rows():
@@ -63,10 +63,9 @@ def test_a_class_axis_between_those_of_the_rows():
     assert_close(losses, expect("cross_entropy", **inputs)[0])
 
 
-@pytest.mark.parametrize("place", [Place("explicit"), Place("shard_map")], ids=str)
-def test_options_are_split_with_their_rows(place):
+def test_options_are_split_with_their_rows():
     inputs = head_inputs((4, 3), 24, ignored=0.2) | row_options((4, 3))
-    place.check("linear_cross_entropy", ["hidden", "head", "temperature"], **inputs)
+    Place("explicit").check("linear_cross_entropy", ["hidden", "head", "temperature"], **inputs)
 
 
 def test_a_row_without_smoothing_keeps_its_small_loss():
@@ -77,9 +76,17 @@ def test_a_row_without_smoothing_keeps_its_small_loss():
     assert_close(gradients["logits"][0, 0], -2 * gradients["logits"][0, 1], scale=0)
 
 
-def test_vmap_gives_each_example_its_own_number():
-    inputs, temperatures = logits_inputs((3, 3), 11), np.float32([0.5, 1, 2])
-    losses = jax.vmap(lambda t, x: jaxloss.cross_entropy(**x, temperature=t, reduction="none"))
-    per_row = np.repeat(temperatures[:, None], 3, 1)
-    expected, _ = expect("cross_entropy", temperature=per_row, reduction="none", **inputs)
-    assert_close(losses(temperatures, inputs), expected)
+@pytest.mark.parametrize("option", ["temperature", "label_weight"])
+def test_a_row_that_is_masked_afterwards_may_hold_nan(option):
+    logits, labels = logits_inputs((2,), 3).values()
+
+    @jax.jit
+    def derivatives(values):
+        def first_loss(x):
+            options = {"labels": labels, "reduction": "none", option: values}
+            return jaxloss.distillation_loss(x, logits[::-1], **options)[0]
+
+        gradient = jax.grad(first_loss)
+        return gradient(logits), jax.jvp(gradient, (logits,), (logits**2,))[1]
+
+    assert_trees_close(derivatives(np.float32([2, np.nan])), derivatives(np.float32([2, 1])))
