@@ -132,7 +132,9 @@ def _arguments(check: Check) -> tuple[dict[str, Any], dict[str, Any], dict[str, 
     elif check.variant == "several labels":
         arrays["labels"][0, 1:3] = arrays["labels"][0, 0], -100
     elif check.variant == "exclude":
-        best = np.argsort(reference.project(**inputs)[0])[:, -_SEVERAL:].astype(np.int32)
+        best = np.argsort(reference.project(inputs["hidden"], inputs["head"])[0])[
+            :, -_SEVERAL:
+        ].astype(np.int32)
         arrays["exclude"] = np.where(best == arrays["labels"][:, None], -1, best)
     elif check.variant == "narrow matmuls":
         options |= {"dtype": jnp.bfloat16, "chunk_size": 32}
@@ -197,7 +199,7 @@ def _worst_error(check: Check, implementation: str) -> float:
 
     with jax.default_matmul_precision("highest" if check.dtype == "float32" else "default"):
         value, ids, gradients = run(inputs, arrays, cotangent)
-    if ids is not None and not np.array_equal(ids, expected_ids):
+    if expected_ids is not None and not np.array_equal(ids, expected_ids):
         return np.inf
     expected_gradients = pull(cotangent)
     # The head's matmuls take the logits' gradient rounded to the input type.
