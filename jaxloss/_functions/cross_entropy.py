@@ -107,7 +107,7 @@ def cross_entropy(
     add_labels(given, "logits", labels, ignore_index)
     objective = objective_for(given, return_stats)
     return LossCall(given.axes, layout, implementation, objective, Logits(), reduction).run(
-        given.inputs
+        given.finished()
     )
 
 

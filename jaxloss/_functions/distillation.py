@@ -102,7 +102,7 @@ def distillation_loss(
     given.weigh(reduction, denominator, weights=weights)
     objective = _objective(given, beta, labels, label_weight, ignore_index, return_stats)
     return LossCall(given.axes, layout, implementation, objective, Logits(), reduction).run(
-        given.inputs
+        given.finished()
     )
 
 
@@ -205,11 +205,11 @@ def linear_distillation_loss(
     fitted = to_students_width(given, num_classes, "teacher_head", *wide.values())
     given.inputs |= teacher.inputs | dict(zip(wide, fitted, strict=True))
     given.weigh(reduction, denominator, weights=weights)
-    add_excluded(given, exclude)
     transposed = {"head": transpose_head, "teacher_head": teacher_transpose_head}
     source = head_source(given, dtype, precision, strategy, chunk_size, **transposed)
     objective = _objective(given, beta, labels, label_weight, ignore_index, return_stats)
-    return LossCall((), layout, implementation, objective, source, reduction).run(given.inputs)
+    add_excluded(given, exclude)
+    return LossCall((), layout, implementation, objective, source, reduction).run(given.finished())
 
 
 def _objective(

@@ -112,4 +112,4 @@ def linear_cross_entropy(
     add_excluded(given, exclude)
     source = head_source(given, dtype, precision, strategy, chunk_size, head=transpose_head)
     objective = objective_for(given, return_stats)
-    return LossCall((), layout, implementation, objective, source, reduction).run(given.inputs)
+    return LossCall((), layout, implementation, objective, source, reduction).run(given.finished())

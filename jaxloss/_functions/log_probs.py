@@ -82,7 +82,7 @@ def log_probs(
     add_one_or_several(given, labels, ignore_index)
     objective = _objective(given, return_entropy)
     return LogProbsCall(given.axes, layout, implementation, objective, Logits(), "none").run(
-        given.inputs
+        given.finished()
     )
 
 
@@ -162,7 +162,7 @@ def linear_log_probs(
     add_excluded(given, exclude)
     source = head_source(given, dtype, precision, strategy, chunk_size, head=transpose_head)
     objective = _objective(given, return_entropy)
-    return LogProbsCall((), layout, implementation, objective, source, "none").run(given.inputs)
+    return LogProbsCall((), layout, implementation, objective, source, "none").run(given.finished())
 
 
 def _objective(given: Arguments, entropy: bool) -> CrossEntropy:

@@ -120,5 +120,5 @@ def linear_row_loss(
     kind = SeveralLabels if "listed" in given.inputs else CrossEntropy
     objective = kind(entropy="entropy" in loss.scores + aux.scores, scores=True)
     call = RowLossCall((), layout, implementation, objective, source, reduction, loss, aux)
-    total, leaves = call.run(given.inputs)
+    total, leaves = call.run(given.finished())
     return (total, jax.tree.unflatten(aux_structure, leaves)) if has_aux else total

@@ -56,4 +56,6 @@ def linear_top_k(
     if not 1 <= (k := check.integer("k", k)) <= given.known_classes:
         raise ValueError(f"k must be between 1 and the {given.known_classes} classes, got {k}")
     source = head_source(given, dtype, precision, strategy, chunk_size, head=transpose_head)
-    return TopKCall((), layout, implementation, Likeliest(), source, "none", k).run(given.inputs)
+    return TopKCall((), layout, implementation, Likeliest(), source, "none", k).run(
+        given.finished()
+    )

@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 
 from jaxloss._inputs import checks as check
 from jaxloss._inputs.arguments import Arguments
-from jaxloss._primitives.fingerprint import fingerprint
+from jaxloss._primitives.fingerprint import equations, fingerprint
 from jaxloss._primitives.jaxpr_call import pruned
 from jaxloss._run.row_function import RowFunction
 from jaxloss._stats import RowScores
-from jaxloss_kernels.varying import vary, varying_axes
+from jaxloss_kernels.varying import axes_of, vary
 
 
 def traced(
@@ -31,6 +31,10 @@ def traced(
     dtype, rank = jax.dtypes.canonicalize_dtype(dtype), len(given.rows)
     leaves, rebuilt = _flattened(data, given.rows)
     entries = given.inputs["listed"].shape[-1:] if "listed" in given.inputs else ()
+
+    # The jaxpr runs inside the call's `shard_map`, so it should name no unmapped axis.
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = mesh if mesh.manual_axes else jax.sharding.AbstractMesh((), ())
 
     def blank(axes: frozenset) -> list[Array]:
         scores = [jnp.zeros(shape, dtype) for shape in (entries, (), ())]
@@ -48,9 +52,16 @@ def traced(
             *jax.make_jaxpr(lambda: blank(axes))().out_avals
         )
 
-    closed, (_, aux) = trace(frozenset())
-    if axes := varying_axes(closed.consts):
-        closed, _ = trace(axes)
+    with jax.sharding.use_abstract_mesh(mesh):
+        closed, (_, aux) = trace(frozenset())
+        # A score that the function makes vary would get a gradient that is summed over devices.
+        if axes := axes_of(x.aval for equation in closed.eqns for x in equation.outvars):
+            closed, _ = trace(axes)
+    if any(equation.primitive.name == "shard_map" for equation in equations(closed)):
+        raise ValueError(
+            "function opens a shard_map, as a call of this library does on a value that comes from "
+            "an Explicit mesh; it runs inside one, so use jax.nn there, or pass that value as data"
+        )
     closure = [_checked_closure(x) for x in closed.consts]
     inputs = {f"closure/{index}": _as_numbers(x) for index, x in enumerate(closure)}
     inputs |= {f"data/{index}": x for index, x in enumerate(leaves)}
@@ -62,18 +73,18 @@ def traced(
         return jax.core.eval_jaxpr(closed.jaxpr, values, *operands[len(closure) :])
 
     kinds = [jax.typeof(inputs[name]) for name in names[: len(closure)]]
-    jaxpr = jax.make_jaxpr(opened)(*kinds, *closed.in_avals)
 
     def part(used: list[bool]) -> RowFunction:
         # A loss that reads no score still needs one to have a cotangent.
         smaller, remaining = pruned(jaxpr, used, [name == "log_prob" for name in names])
         read = tuple(compress(names, remaining))
         given.inputs |= {name: inputs[name] for name in read if name in inputs}
-        mesh = jax.sharding.get_abstract_mesh()
-        return RowFunction(fingerprint(smaller, function), read, mesh, smaller)
+        return RowFunction(fingerprint(smaller), read, mesh, smaller)
 
-    is_loss = [index == 0 for index in range(len(jaxpr.out_avals))]
-    return part(is_loss), part([not flag for flag in is_loss]), jax.tree.structure(aux)
+    with jax.sharding.use_abstract_mesh(mesh):
+        jaxpr = jax.make_jaxpr(opened)(*kinds, *closed.in_avals)
+        is_loss = [index == 0 for index in range(len(jaxpr.out_avals))]
+        return part(is_loss), part([not flag for flag in is_loss]), jax.tree.structure(aux)
 
 
 def _is_key(x: Any) -> bool:
@@ -135,6 +146,8 @@ def _outline(result: Any) -> Any:
 
 
 def _checked_closure(x: Any) -> Any:
+    if isinstance(x, jax.Ref):
+        raise TypeError("function must be pure, but closes over a Ref; close over its value")
     if any((kind := jax.typeof(x)).sharding.spec.partitions):
         raise ValueError(
             f"function closes over a split array, {kind.str_short()}; pass it as data if it has "

@@ -11,7 +11,7 @@ from jax.export import is_symbolic_dim
 from jaxloss._inputs import checks as check
 from jaxloss._inputs.axes import class_width, row_shape
 from jaxloss._inputs.checks import Checked, on_host
-from jaxloss._inputs.table import Inputs, Per, described
+from jaxloss._inputs.table import IGNORED, Inputs, Per, described
 from jaxloss._layout import MeshLayout, total_classes
 
 Reduction = Literal["none", "sum", "mean"]
@@ -106,10 +106,31 @@ class Arguments:
                 shape, meaning = shape if value.ndim else (), f"{meaning}, or else one number"
             checked = check.real(name, value, shape, meaning)
             if entry.valid and on_host(checked):
-                if (invalid := checked[~entry.valid.holds(checked)]).size:
-                    raise ValueError(f"{name} must be {entry.valid.words}, got {invalid[0]}")
+                if not checked.ndim and not entry.valid.holds(checked):
+                    raise ValueError(f"{name} must be {entry.valid.words}, got {value}")
                 checked = checked.astype(np.float64)
             self.put(name, checked)
+
+    def known_to_count(self, like: Checked | None = None) -> Any:
+        """Rows that are not dropped, as far as can be told without waiting for a device.
+
+        The result broadcasts to `like`, which may have an axis more.
+        """
+        given = {n: x for n, x in self.inputs.items() if n in ("weights", "label", "listed")}
+        counts: Any = np.True_
+        for name, x in given.items():
+            own = x != (0 if name == "weights" else IGNORED) if on_host(x) else np.False_
+            counts = counts & (own.any(-1) if name == "listed" and own.ndim else own)
+        return counts[..., None] if like is not None and like.ndim > len(self.rows) else counts
+
+    def finished(self) -> Inputs:
+        """The inputs, once each row's options are checked, as only counted rows' are."""
+        for name, x in self.inputs.items():
+            if not (valid := described(name).valid) or not on_host(x) or not x.ndim:
+                continue
+            if (wrong := x[~valid.holds(x) & self.known_to_count()]).size:
+                raise ValueError(f"{name} must be {valid.words}, got {wrong[0]}")
+        return self.inputs
 
     def _limit_classes(self, limit: Checked) -> None:
         if not on_host(limit) or is_symbolic_dim(self.classes):

@@ -11,7 +11,7 @@ from jaxloss._inputs import checks as check
 from jaxloss._inputs.arguments import Arguments
 from jaxloss._inputs.axes import row_shape
 from jaxloss._inputs.checks import Checked, on_host
-from jaxloss._inputs.table import IGNORED, INVALID, Inputs
+from jaxloss._inputs.table import IGNORED, INVALID
 
 _AS_IDS = "if they are class ids, pass labels.astype(int)"
 
@@ -29,15 +29,9 @@ def add_labels(arguments: Arguments, name: str, labels: Any, ignore_index: Any) 
         return
     mend = _AS_IDS if labels.shape in (arguments.rows, (*arguments.rows, 1)) else ""
     check.shaped("labels", labels, shape, "floating labels are dense targets, one per logit", mend)
-    if on_host(labels) and ((labels < 0).any(axes) & _known_to_count(arguments.inputs)).any():
+    if on_host(labels) and ((labels < 0).any(axes) & arguments.known_to_count()).any():
         raise ValueError(f"labels as dense targets must not be negative, got {np.nanmin(labels)}")
     arguments.put("targets", labels)
-
-
-def _known_to_count(inputs: Inputs) -> Any:
-    """Rows with a weight, as far as can be told without waiting for a device."""
-    weights = inputs.get("weights", np.True_)
-    return weights != 0 if on_host(weights) else np.False_
 
 
 def _mend_for_ids(given: tuple[int, ...], scores: tuple[int, ...], axes: tuple[int, ...]) -> str:
@@ -80,7 +74,12 @@ def add_one_or_several(arguments: Arguments, labels: Any, ignore_index: Any) -> 
     if arguments.classes == 0:
         raise ValueError(f"logits must have at least one class, got shape {arguments.shape}")
     if not _has_axis_more(labels, arguments):
-        add_class_ids(arguments, labels, ignore_index, "several for each row go on one more axis")
+        mend = (
+            "" if "hidden" in arguments.inputs else _mend_for_ids(labels.shape, arguments.shape, ())
+        )
+        add_class_ids(
+            arguments, labels, ignore_index, mend or "several for each row go on one more axis"
+        )
     elif is_symbolic_dim(labels.shape[-1]) or labels.shape[-1] == 0:
         raise ValueError(
             f"labels must have a fixed, positive number of ids for each row, got {labels.shape}"
@@ -99,17 +98,11 @@ def add_excluded(arguments: Arguments, exclude: Any) -> None:
             f"{ids.shape}; for one class in each row, pass exclude[..., None]"
         )
     classes = arguments.known_classes
-    if on_host(ids) and (invalid := ids[(ids >= classes) & _may_raise(arguments, ids)]).size:
+    if on_host(ids) and (invalid := ids[(ids >= classes) & arguments.known_to_count(ids)]).size:
         raise ValueError(f"exclude must be negative or lie in [0, {classes}), got {invalid[0]}")
     if ids.shape[-1] != 0:
         # Not so far below 0 that a shard's offset wraps it around.
         arguments.put("exclude", narrowed(ids).clip(min=-1))
-
-
-def _may_raise(arguments: Arguments, ids: Checked) -> Any:
-    """Where an invalid id is in a row that is known to count."""
-    counts = _known_to_count(arguments.inputs)
-    return np.expand_dims(counts, -1) if ids.ndim > len(arguments.rows) else counts
 
 
 def _checked_ids(labels: Checked, ignore_index: Any, arguments: Arguments) -> Checked:
@@ -123,7 +116,7 @@ def _checked_ids(labels: Checked, ignore_index: Any, arguments: Arguments) -> Ch
     label = _canonical(labels, ignore_index, np)
     if is_symbolic_dim(classes := arguments.known_classes):
         return label
-    invalid = ((label == INVALID) | (label >= classes)) & _may_raise(arguments, label)
+    invalid = ((label == INVALID) | (label >= classes)) & arguments.known_to_count(label)
     if invalid.any():
         ignored = "" if ignore_index is None else f" or equal ignore_index ({ignore_index})"
         raise ValueError(f"labels must lie in [0, {classes}){ignored}, got {labels[invalid][0]}")

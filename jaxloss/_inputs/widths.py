@@ -1,5 +1,6 @@
 """Giving a teacher its student's number of columns, where the two are padded differently."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import lax
 from jaxloss._inputs.arguments import Arguments
 from jaxloss._inputs.checks import Checked, on_host
 from jaxloss._inputs.labels import narrowed
+from jaxloss._layout import axis_names
 
 
 def to_students_width(
@@ -38,5 +40,9 @@ def to_students_width(
 
 @jax.jit(static_argnums=(1, 2))
 def _resized(x: Any, axis: int, width: int) -> Any:
+    mesh, spec = jax.typeof(x).sharding.mesh, jax.typeof(x).sharding.spec
+    if width % math.prod(mesh.shape[name] for name in axis_names(spec[axis])):
+        whole = spec.update(partitions=[*spec[:axis], None, *spec[axis + 1 :]])
+        x = jax.reshard(x, jax.NamedSharding(mesh, whole))
     ends = [(0, (width - size) * (index == axis), 0) for index, size in enumerate(x.shape)]
     return lax.pad(x, jnp.zeros((), x.dtype), ends)

@@ -62,7 +62,8 @@ class Shards:
     def merge(self, fold: Fold, summary: Summary, row: Row) -> Summary:
         """Merges all class shards' summaries in one collective, which differentiates to none."""
         # What is picked from several columns is 0 on all shards but one, and needs no slots.
-        picked = {name: x for name, x in summary.sums.items() if x.ndim > row["counted"].ndim}
+        rank = min(x.ndim for x in jax.tree.leaves(summary))
+        picked = {name: x for name, x in summary.sums.items() if x.ndim > rank}
         reduced = {name: x for name, x in summary.sums.items() if name not in picked}
         leaves, structure = jax.tree.flatten(summary._replace(sums=reduced))
         everyone, picked = self.sum_over_classes((self._in_own_slot(stacked(leaves)), picked))

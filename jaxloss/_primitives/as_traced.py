@@ -5,26 +5,26 @@ others. This primitive keeps it, and all that is derived from it, on its own typ
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import jaxpr_as_fun, unmapped_aval
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun, unmapped_aval
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxloss._primitives.jaxpr_call import call_primitive
 from jaxloss._primitives.linear_map import Tree
 from jaxloss._primitives.with_rules import Named, pulled_back, pushed_forward, with_rules
-from jaxloss_kernels.varying import vary, varying_axes
+from jaxloss_kernels.varying import axes_of, vary, varying_axes
 
 
 def as_traced(mesh: AbstractMesh, function: Callable[..., Tree], kinds: Tree, given: Tree) -> Tree:
     """`function(*given)`, where `function` takes only the abstract values `kinds`, under `mesh`."""
     leaves, structure = jax.tree.flatten(given)
     own = dict(enumerate(jax.tree.leaves(kinds)))
-    further = varying_axes(leaves) - _varying([*own.values()])
+    further = varying_axes(leaves) - axes_of(own.values())
     if not further and jax.sharding.get_abstract_mesh() == mesh:
         return function(*given)
 
@@ -56,12 +56,8 @@ def as_traced(mesh: AbstractMesh, function: Callable[..., Tree], kinds: Tree, gi
     return ruled(dict(enumerate(vary(leaves, further))))
 
 
-def _varying(kinds: Sequence[Any]) -> frozenset:
-    return frozenset().union(*(kind.manual_axis_type.varying for kind in kinds))
-
-
 def _result_types(*operands: Any, jaxpr: Any, mesh: AbstractMesh) -> Any:
-    further = _varying(operands) - _varying(jaxpr.in_avals)
+    further = axes_of(operands) - axes_of(jaxpr.in_avals)
     whole = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
 
     def here(kind: Any) -> Any:
@@ -73,7 +69,31 @@ def _result_types(*operands: Any, jaxpr: Any, mesh: AbstractMesh) -> Any:
     return [here(kind) for kind in jaxpr.out_avals], jaxpr.effects
 
 
+def _on_no_mesh(node: Any) -> Any:
+    """Values from an Explicit mesh would each be constrained, over axes that are now mapped."""
+    if type(node) in (tuple, list):
+        return type(node)(map(_on_no_mesh, node))
+    if isinstance(node, Jaxpr):
+
+        @cache
+        def renamed(variable: Var) -> Var:
+            return type(variable)(variable.aval.update(sharding=None))
+
+        def each(variables: Sequence[Any]) -> list[Any]:
+            return [renamed(x) if isinstance(x, Var) else x for x in variables]
+
+        def of_equation(equation: Any) -> Any:
+            params = {name: _on_no_mesh(x) for name, x in equation.params.items()}
+            variables = {name: each(getattr(equation, name)) for name in ("invars", "outvars")}
+            return equation.replace(**variables, params=params)
+
+        variables = {name: each(getattr(node, name)) for name in ("constvars", "invars", "outvars")}
+        return node.replace(eqns=[*map(of_equation, node.eqns)], **variables)
+    return node.replace(jaxpr=_on_no_mesh(node.jaxpr)) if isinstance(node, ClosedJaxpr) else node
+
+
 def _lower(context: Any, *operands: Any, jaxpr: Any, mesh: AbstractMesh) -> Any:
+    jaxpr = jaxpr if mesh.manual_axes else _on_no_mesh(jaxpr)
     own = context.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
     with jax.sharding.use_abstract_mesh(mesh):
         return mlir.lower_fun(jaxpr_as_fun(jaxpr))(own, *operands)

@@ -1,39 +1,52 @@
 """A key that is equal for two traces of the same computation."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
+
+from jaxloss._primitives.with_rules import floating, pushed_forward
+
+_RULE = "jvp_jaxpr_fun"  # of a `custom_jvp`: Python code, which each trace wraps anew
 
 
-class _Same:
-    """Equal only for one object, which it keeps alive."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """At every depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
-def fingerprint(node: Any, source: Any) -> Hashable:
-    """Of a jaxpr traced from the function `source`, which vouches for any Python code in it."""
+def fingerprint(jaxpr: Any) -> Hashable:
+    """What cannot be compared, such as the rule of a `custom_vjp`, equals nothing else."""
+    if not any(_RULE in equation.params for equation in equations(jaxpr)):
+        return _key(jaxpr)
+    kinds = dict(enumerate(jaxpr.in_avals))
+    moving = {index: kind for index, kind in floating(kinds).items() if kind is not None}
+    derivative = partial(pushed_forward, lambda inputs: jaxpr_as_fun(jaxpr)(*inputs.values()))
+    with suppress(Exception):  # a function with no derivative may still be evaluated
+        return _key(jaxpr), _key(jax.make_jaxpr(derivative)(kinds, moving))
+    return object()
+
+
+def _key(node: Any) -> Hashable:
     if isinstance(node, ClosedJaxpr | Jaxpr):
         if getattr(node, "consts", ()):
-            return _Same(node)
-        return _of_equations(getattr(node, "jaxpr", node), source)
+            return node
+        return _of_equations(getattr(node, "jaxpr", node))
     if type(node) in (tuple, list):
-        return tuple(fingerprint(each, source) for each in node)
-    if callable(node) or hasattr(node, "call_wrapped"):
-        return _Same(source)  # a derivative rule or a callback, which is made anew in each trace
-    return node if isinstance(node, Hashable) else _Same(node)
+        return tuple(map(_key, node))
+    with suppress(TypeError):
+        return hash(node), node
+    return object()
 
 
-def _of_equations(jaxpr: Any, source: Any) -> Hashable:
+def _of_equations(jaxpr: Any) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def named(*variables: Any) -> Hashable:
@@ -44,13 +57,9 @@ def _of_equations(jaxpr: Any, source: Any) -> Hashable:
             for each in variables
         )
 
+    def of_equation(equation: Any) -> Hashable:
+        params = sorted(item for item in equation.params.items() if item[0] != _RULE)
+        return equation.primitive, named(*equation.invars, *equation.outvars), _key(params)
+
     inputs = named(*jaxpr.constvars, *jaxpr.invars)
-    equations = tuple(
-        (
-            each.primitive,
-            named(*each.invars, *each.outvars),
-            fingerprint(sorted(each.params.items()), source),
-        )
-        for each in jaxpr.eqns
-    )
-    return inputs, equations, named(*jaxpr.outvars)
+    return inputs, tuple(map(of_equation, jaxpr.eqns)), named(*jaxpr.outvars)

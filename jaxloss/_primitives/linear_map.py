@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 from jax.tree import unflatten
 
@@ -150,13 +150,12 @@ def _batch(
             for gradient, axis in zip(gradients, moving_axes, strict=True)
         ]
 
-    traced = jax.make_jaxpr(batched_pushforward)(operands[:residuals], operands[residuals:])
     out = _linear_map_p.bind(
         *operands,
         pushforward=batched_pushforward,
         pullback=batched_pullback,
         residuals=residuals,
-        types=tuple(traced.out_avals),
+        types=tuple(unmapped_aval(batch.size, 0, kind, batch.explicit_mesh_axis) for kind in types),
     )
     return out, [0] * len(out)
 

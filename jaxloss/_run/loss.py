@@ -93,15 +93,16 @@ class LossCall(Call):
     def scored(self, prepared: Prepared) -> tuple[Array, Row, Measured, RowWeights]:
         """The reduced loss, what it was made from, and the weights as the targets leave them."""
         (pipeline, weighing, weights, (arrays, row, outer)), reduction = prepared, self.reduction
-        objective, source = self.objective, self.source
+        objective, source, function = self.objective, self.source, pipeline.function
         # Excluding all of a teacher's classes drops a row, which only its logits tell.
         may_drop = "exclude" in row and "teacher_head" in arrays
         fixed_mean = reduction == "mean" and not weighing.may_be_learned and not may_drop
-        in_advance = _in_one_pass(pipeline, reduction) or (source.keeps_gradients and fixed_mean)
+        ahead = source.keeps_gradients and not (function and function.has_own_backward_pass)
+        in_advance = _in_one_pass(pipeline, reduction) or (ahead and fixed_mean)
         if in_advance and reduction == "mean":
             # Dividing first leaves a cotangent of 1, which costs no pass over the gradient.
             outer = outer | {"weights": divided(outer["weights"], weighing.divisor(weights.weight))}
-        score = eagerly if in_advance or source.keeps_gradients else lazily
+        score = eagerly if in_advance or ahead else lazily
         how = Weighted(pipeline, None if reduction == "none" else ())
         total, outputs, measured = folding_vmap(score, how, (arrays, row, outer))
         judged = weights.with_targets(objective.target_sums(measured))
@@ -126,7 +127,8 @@ def _row(
         if (valid := described(name).valid) is None:  # only the numeric options have a range
             return x.astype(jnp.int32)
         x = x.astype(weights.weight.dtype)
-        return jnp.where(counted | valid.holds(x), x, described(name).fill) if x.ndim else x
+        # A row's invalid option spoils its weight instead, which a caller can still mask.
+        return jnp.where(valid.holds(x), x, described(name).fill) if x.ndim else x
 
     row = {name: entry(name, x) for name, x in read_by("arithmetic", inputs).items()}
     row["counted"] = counted.astype(jnp.int32)
@@ -157,7 +159,7 @@ def _row_stats(outputs: Row, measured: Measured, weights: RowWeights) -> RowStat
         return jnp.where(weights.real, x, 0)
 
     def figure(name: str) -> Array:
-        invalid = jnp.isnan(weights.scale)
+        invalid = jnp.isnan(weights.scale) | (weights.real & weights.invalid)
         x = jnp.where(weights.real | invalid, outputs[name], 0)
         return spoiled(invalid | jnp.isnan(x), x)
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -14,10 +13,13 @@ from jax.sharding import AbstractMesh
 
 from jaxloss._inputs.table import Inputs, kind_of
 from jaxloss._primitives.as_traced import as_traced
+from jaxloss._primitives.fingerprint import equations
 from jaxloss._primitives.with_rules import pulled_back, pushed_forward, with_rules
 from jaxloss._stats import RowScores
+from jaxloss_kernels.operands import any_in_row
+from jaxloss_kernels.product import spoiled
 from jaxloss_kernels.tiles import Row
-from jaxloss_kernels.varying import vary, varying_axes
+from jaxloss_kernels.varying import axes_of, vary, varying_axes
 
 
 def is_shared(name: str) -> bool:
@@ -27,6 +29,21 @@ def is_shared(name: str) -> bool:
 def in_rows(mask: Array, x: Array, otherwise: Array) -> Array:
     """`x` in the rows of the mask. It may have further axes."""
     return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, otherwise)
+
+
+def spoiled_rows(mask: Array, x: Array) -> Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return spoiled(in_rows(mask, jnp.ones_like(x, bool), jnp.bool(False)), x)
+
+
+@jax.custom_jvp
+def _with_value(x: Array, value: Array) -> Array:
+    """`value`, with the derivatives of `x`."""
+    return value
+
+
+_with_value.defjvp(lambda primals, tangents: (_with_value(*primals), tangents[0]))
 
 
 @dataclass(frozen=True)
@@ -43,32 +60,61 @@ class RowFunction:
         """Those that it reads."""
         return [name for name in RowScores._fields if name in self.names]
 
+    @property
+    def axes(self) -> frozenset:
+        """Of the caller's `shard_map`, over which it takes its scores and data to vary."""
+        return axes_of(self.jaxpr.in_avals)
+
+    @property
+    def has_own_backward_pass(self) -> bool:
+        """Which may not be linear, as that of `clip_gradient` is not, and so cannot run ahead."""
+        return any("custom_vjp" in each.primitive.name for each in equations(self.jaxpr))
+
     def __call__(self, outputs: Row, counted: Array, given: Inputs) -> list[Array]:
         """Results in rows that are not `counted` mean nothing, and must get no cotangent."""
         inputs = {name: (outputs | given)[name] for name in self.names} | {"counted": counted}
 
         def pullback(names: list[str], inputs: Inputs, cotangents: list[Any]) -> Inputs:
-            rank = inputs["counted"].ndim
-            live = [(x != 0).any(range(rank, x.ndim)) for x in cotangents if x is not None]
-            inputs = inputs | {"counted": inputs["counted"] & reduce(jnp.logical_or, live)}
+            live = any_in_row(inputs["counted"], (x != 0 for x in cotangents if x is not None))
+            inputs = inputs | {"counted": live}
             return pulled_back(self._of_rows, names, inputs, cotangents)
 
-        return with_rules(self._of_rows, partial(pushed_forward, self._of_rows), pullback)(inputs)
+        return with_rules(self._of_rows, self._pushforward, pullback)(inputs)
 
-    def _of_rows(self, inputs: Inputs) -> list[Array]:
-        """A counted row stands in for the others, whose NaN would reach closed-over values."""
+    def _pushforward(self, inputs: Inputs, tangents: Inputs) -> list[Array]:
+        """It sees no cotangent. So an unsound row is set aside, and is NaN unless it is masked."""
+        counted, still = inputs["counted"], lax.stop_gradient(inputs)
+        results = self._of_rows(still)
+        ones = {name: jnp.ones_like(still[name]) for name in tangents}
+        slopes = jax.tree.leaves(pushed_forward(self._of_rows, still, ones))
+        steep = any_in_row(counted, (~jnp.isfinite(x) for x in slopes))
+        unsound = any_in_row(counted, map(jnp.isnan, results))
+        unsound |= any_in_row(steep, map(jnp.isinf, results))
+
+        def with_them_aside(inputs: Inputs) -> list[Array]:
+            found = self._of_rows(inputs | {"counted": counted & ~unsound}, unsound)
+            return [spoiled_rows(unsound, x) for x in found]
+
+        return pushed_forward(with_them_aside, inputs, tangents)
+
+    def _of_rows(self, inputs: Inputs, moving: Array | None = None) -> list[Array]:
+        """A counted row stands in for the others, whose NaN would reach closed-over values.
+
+        Of those others, only the `moving` ones pass derivatives on.
+        """
         counted = inputs["counted"]
         place = jnp.arange(math.prod(counted.shape), dtype=jnp.int32).reshape(counted.shape)
         is_last = place == jnp.where(counted, place, -1).max(initial=-1)
-        own_axes = frozenset().union(*(x.manual_axis_type.varying for x in self.jaxpr.in_avals))
 
         def guarded(name: str, x: Array) -> Array:
             if is_shared(name):
                 # The jaxpr fixes which of its own axes each operand varies over.
-                fits = varying_axes(counted) & own_axes <= varying_axes(x)
+                fits = varying_axes(counted) & self.axes <= varying_axes(x)
                 return jnp.where(counted.any(), x, lax.stop_gradient(x)) if fits else x
             alone = in_rows(is_last, lax.stop_gradient(x), jnp.zeros((), x.dtype))
             stand_in = alone.sum(range(counted.ndim), keepdims=True).astype(x.dtype)
+            if moving is not None and jnp.issubdtype(x.dtype, jnp.floating):
+                stand_in = in_rows(moving, _with_value(x, stand_in + jnp.zeros_like(x)), stand_in)
             return in_rows(counted, x, stand_in)
 
         def of_row(_: Array, *operands: Array) -> list[Array]:

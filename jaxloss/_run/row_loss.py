@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._inputs.table import Inputs, Per
+from jaxloss._layout.shards import Shards
 from jaxloss._run.loss import LossCall, Prepared
-from jaxloss._run.row_function import RowFunction, in_rows
-from jaxloss_kernels.product import spoiled
+from jaxloss._run.row_function import RowFunction, in_rows, spoiled_rows
+from jaxloss_kernels.varying import vary
 
 MOST_KEPT_PROGRAMS = 32
 
@@ -31,6 +32,11 @@ class RowLossCall(LossCall):
     def run(self, inputs: Inputs) -> Any:
         return _jitted(self)(inputs)
 
+    def on_device(self, shards: Shards, inputs: Inputs) -> Any:
+        return super().on_device(
+            shards, inputs | {"hidden": vary(inputs["hidden"], self.loss.axes)}
+        )
+
     def evaluate(self, prepared: Prepared) -> tuple[Array, list[Array]]:
         pipeline, (arrays, row, outer) = (
             replace(prepared.pipeline, function=self.loss),
@@ -43,10 +49,9 @@ class RowLossCall(LossCall):
         )
 
         def of_counted(x: Array) -> Array:
-            x = in_rows(weights != 0, x, jnp.zeros((), x.dtype))
-            if not jnp.issubdtype(x.dtype, jnp.floating):
-                return x
-            return spoiled(in_rows(jnp.isnan(weights), jnp.ones_like(x, bool), jnp.bool(False)), x)
+            return spoiled_rows(
+                jnp.isnan(weights), in_rows(weights != 0, x, jnp.zeros((), x.dtype))
+            )
 
         aux = self.aux(outputs, weights != 0, outer) if self.aux.jaxpr.out_avals else []
         return loss, [of_counted(x) for x in aux]

@@ -69,7 +69,9 @@ def cleaned(given: Wide, row: Row) -> tuple[Wide, Row]:
     operands = operands_of(given, row)
     tile = whole_tile(operands, Math())
     counted, present = tile.row["counted"] != 0, presence(tile)
-    is_label = marked(row["listed"], given["logits"]) if "listed" in row else tile.is_label
+    is_label = (
+        marked(row["listed"], given["logits"].shape[-1]) if "listed" in row else tile.is_label
+    )
     wide = {
         name: jnp.where(counted & (x < jnp.inf), x, 0)
         for name, x in operands.wide.items()

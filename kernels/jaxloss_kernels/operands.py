@@ -1,5 +1,9 @@
 """What the names among a pass's operands mean, so that no back end has to know them."""
 
+from collections.abc import Iterable
+from functools import reduce
+
+import jax.numpy as jnp
 from jax import Array
 
 from jaxloss_kernels.tiles import Operands, Row, Tile
@@ -23,6 +27,12 @@ def operands_of(wide: Wide, row: Row, only: str | None = None) -> Operands:
 def for_entries(row: Row, entries: Array) -> Row:
     """The row, broadcastable to `entries`, which has several for each row."""
     return {name: x[..., None] if 0 < x.ndim < entries.ndim else x for name, x in row.items()}
+
+
+def any_in_row(among: Array, masks: Iterable[Array]) -> Array:
+    """Those rows `among` the given in which any mask is true anywhere."""
+    each = (mask.any(range(among.ndim, mask.ndim)) for mask in masks)
+    return among & reduce(jnp.logical_or, each, jnp.zeros_like(among))
 
 
 def empty_slot(name: str) -> int:

@@ -10,8 +10,12 @@ from jax import Array, lax
 
 def varying_axes(tree: Any) -> frozenset:
     """The mesh axes that any leaf varies over."""
-    types = (jax.typeof(leaf).manual_axis_type for leaf in jax.tree.leaves(tree))
-    return frozenset().union(*(kind.varying for kind in types))
+    return axes_of(map(jax.typeof, jax.tree.leaves(tree)))
+
+
+def axes_of(kinds: Iterable[Any]) -> frozenset:
+    """`varying_axes`, for abstract values."""
+    return frozenset().union(*(kind.manual_axis_type.varying for kind in kinds))
 
 
 def vary(tree: Any, axes: Iterable) -> Any:

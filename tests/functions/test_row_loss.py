@@ -130,15 +130,15 @@ def test_an_invalid_label_is_loud():
         assert jnp.isnan(result).tolist() == [False, True, False]
 
 
-def test_a_rule_for_the_backward_pass_alone_is_obeyed():
-    def loss(bound, hidden):
+def test_a_rule_for_the_backward_pass_sees_the_true_cotangent():
+    def loss(hidden):
         def function(scores, _):
-            return -5 * jaxloss.clip_gradient(scores.log_prob, bound)
+            return -jaxloss.clip_gradient(scores.log_prob, 2.0)
 
-        return jaxloss.linear_row_loss(function, hidden, HEAD, LABELS, reduction="sum")
+        return 5 * jaxloss.linear_row_loss(function, hidden, HEAD, LABELS, reduction="sum")
 
     plain = jax.grad(jaxloss.linear_cross_entropy)(HIDDEN, HEAD, LABELS, reduction="sum")
-    assert_close(jax.grad(loss, 1)(2.0, HIDDEN), 2 * plain)
+    assert_close(jax.grad(loss)(HIDDEN), 2 * plain)
 
 
 class TestEagerCalls:
@@ -150,41 +150,44 @@ class TestEagerCalls:
             yield lambda: caplog.text.count("Compiling jit(row_loss)")
 
     def test_fresh_functions_that_compute_the_same_share_a_program(self, compilations):
-        for scale in jnp.arange(1.0, 5):
-            found = jaxloss.linear_row_loss(lambda s, _: -scale * s.log_prob * 1.25, *self.ROW)  # noqa: B023
-            assert_close(found, scale * 1.25 * jaxloss.linear_cross_entropy(*self.ROW))
-        assert compilations() == 1
-
-    def test_a_changed_number_is_seen_and_a_custom_rule_compiles_once(self, compilations):
-        def function(scores, _):
-            return scale * jax.nn.relu(-scores.log_prob)
-
-        for scale in 2.0, 2.0, 2.0001, 2.0:
-            found = jaxloss.linear_row_loss(function, *self.ROW)
-            assert_close(found, scale * jaxloss.linear_cross_entropy(*self.ROW))
-        assert compilations() == 2
-
-    def test_functions_that_differ_only_in_a_rule_do_not_share_one(self):
-        def with_slope(slope):
-            function = jax.custom_jvp(lambda x: x)
-            function.defjvp(lambda x, tangent: (x[0], slope * tangent[0]))
-            return jax.grad(jaxloss.linear_row_loss, 1)(
-                lambda s, _: function(s.log_prob), *self.ROW
-            )
-
-        assert_close(with_slope(3.0), 3 * with_slope(1.0))
-
-    def test_old_functions_are_let_go(self):
-        references = []
-        for _ in range(MOST_KEPT_PROGRAMS + 8):
-
+        def loss(scale):
             def function(scores, _):
-                return jax.nn.relu(-scores.log_prob)
+                return scale * jax.nn.relu(jnp.clip(-scores.log_prob, max=99))
 
-            references.append(weakref.ref(function))
-            jax.eval_shape(lambda: jaxloss.linear_row_loss(function, *self.ROW))
+            return jaxloss.linear_row_loss(function, *self.ROW)
+
+        for scale in jnp.arange(1.0, 4):
+            assert_close(loss(scale), scale * jaxloss.linear_cross_entropy(*self.ROW))
+        assert compilations() == 1
+        with jax.checking_leaks():
+            jax.eval_shape(jax.grad(loss), 1.0)
+
+    def test_a_changed_number_is_seen_in_a_function_and_in_its_rule(self):
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda x, tangent: (x[0], slope * tangent[0]))
+
+        def function(scores, _):
+            return -scale * identity(scores.log_prob)
+
+        plain = jax.grad(jaxloss.linear_cross_entropy)(*self.ROW)
+        for scale, slope in (2.0, 1.0), (2.0, 3.0), (2.001, 3.0):
+            found = jax.grad(jaxloss.linear_row_loss, 1)(function, *self.ROW)
+            assert_close(found, scale * slope * plain)
+
+    def test_old_programs_are_let_go(self):
+        def traced(scale):
+            def rule(x, tangent):
+                return x[0], scale * tangent[0]
+
+            identity = jax.custom_jvp(lambda x: x)
+            identity.defjvp(rule)
+            call = partial(jaxloss.linear_row_loss, lambda s, _: identity(s.log_prob), *self.ROW)
+            jax.eval_shape(call)
+            return weakref.ref(rule)
+
+        references = [traced(float(scale)) for scale in range(MOST_KEPT_PROGRAMS + 4)]
         gc.collect()
-        assert not any(reference() for reference in references[:8])
+        assert references[-1]() and not any(reference() for reference in references[:4])
 
 
 @pytest.mark.parametrize(

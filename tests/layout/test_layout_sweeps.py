@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, assert_trees_close, head_inputs
+from helpers import assert_close, assert_trees_close, head_inputs, teacher_inputs
 from jax import P
+from jax.sharding import AxisType
 from layouts import BOTH, PLACES, Place, make_mesh
 from row_losses import policy_inputs, policy_loss, unfused
 
@@ -93,11 +94,39 @@ def test_a_closed_over_value_that_differs_between_the_callers_shards():
     assert_trees_close(found, expected)
 
 
-def test_a_closed_over_array_that_is_split_is_refused():
+def test_a_function_of_this_library_and_a_closure_on_a_mixed_mesh():
+    def loss(scale, hidden, head, labels):
+        def function(scores, _):
+            among = jaxloss.cross_entropy(jaxloss.clip_gradient(scores.log_prob, 0.01), 0)
+            return jnp.where(scale > 0, jax.nn.softplus(scale * among), scale)
+
+        return jaxloss.linear_row_loss(function, hidden, head, labels)
+
+    inputs = np.float32(2), *head_inputs((8,), 12).values()
+    inputs = *inputs[:3], np.c_[inputs[3], inputs[3][::-1]]
+    gradient = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))
+    with jax.set_mesh(make_mesh((AxisType.Explicit, AxisType.Auto))):
+        found = gradient(*jax.device_put(inputs, (P(), P("data"), P(None, "model"), P("data"))))
+    assert_trees_close(found, gradient(*inputs))
+
+
+def test_a_split_teacher_beside_a_student_that_the_mesh_does_not_divide():
+    inputs = head_inputs((8,), 18) | teacher_inputs((8,), 20)
+    Place("explicit", specs=(("head", P()),)).check(
+        "linear_distillation_loss", num_classes=18, **inputs
+    )
+
+
+def test_what_cannot_run_inside_the_calls_shard_map_is_refused():
     place = Place("explicit")
     inputs = place.put(head_inputs((8,), 12), {})
     with pytest.raises(ValueError, match="closes over a split array"):
         jaxloss.linear_row_loss(lambda s, _: s.log_prob * inputs["head"].sum(), *inputs.values())
+    whole = jax.device_put(np.ones(3, np.float32), jax.NamedSharding(place.mesh, P()))
+    with pytest.raises(ValueError, match="opens a shard_map"):
+        jaxloss.linear_row_loss(
+            lambda s, _: jaxloss.softmax(s.entropy * whole)[0], *inputs.values()
+        )
 
 
 @pytest.mark.parametrize("how", ["explicit", "auto", "auto_unnamed"])

@@ -17,6 +17,8 @@ from jaxloss_kernels.elementary import expm1
 from jaxloss_kernels.operands import for_entries
 from jaxloss_kernels.tiles import Fold, Math, Row, Summary, Sums, Tile
 
+LOG_OF_MOST = -0.5  # a probability of 0.6, which only one class can have
+
 
 def _listed_logits(tile: Tile) -> Sums:
     return {"listed_logit": logits(tile)}
@@ -73,7 +75,10 @@ class SeveralLabels(CrossEntropy):
         found = super().coefficients(measured, row, cotangents | sums, math)
 
         log_prob = self._log_probs(x, measured.summary, row, math)
-        others = sums["log_prob"][..., None] - own
+        # Beside a probability near 1, the other entries' cotangents must not be lost in its own.
+        likely = log_prob > LOG_OF_MOST
+        beside_likely = jnp.where(likely, 0, own).sum(-1, keepdims=True)
+        others = jnp.where(likely, beside_likely, sums["log_prob"][..., None] - own)
         seen = for_entries(row | found, x)
         seen.pop("num_classes", None)
         seen["miss"] = others * math.exp(log_prob) + own * expm1(log_prob)

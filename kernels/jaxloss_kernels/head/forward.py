@@ -48,7 +48,7 @@ def plain_outputs(setup: Setup, size: int) -> Row:
             for name, each in (projections | {"logits": own}).items()
         }
         if "exclude" in row:
-            wide["where"] = ~marked(row["exclude"], wide["logits"])
+            wide["where"] = ~marked(row["exclude"], student.classes)
         return Logits().plain_outputs(job._replace(arrays=wide, row=row | scalars))
 
     rows = job.row["counted"].size

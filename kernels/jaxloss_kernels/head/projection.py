@@ -103,12 +103,11 @@ class Projection:
         logits = self._matmul(
             hidden, (hidden.ndim - 1,), self._head_tile(tile), (1 - self.class_axis,)
         )
-        if exclude is not None:
-            # Ahead of the bias, whose sum a GPU then need not store.
-            logits = columns.written(logits, exclude, -jnp.inf)
         if self.bias is not None:
             bias = slice_along(self.bias, tile.start, tile.size, 0).astype(self.dtype)
             logits += lax.broadcast_to_rank(bias, logits.ndim)
+        if exclude is not None:
+            logits = columns.written(logits, exclude, -jnp.inf)
         if tile.overlap is None:
             return logits
         # Only the columns that can overlap are touched, which XLA does in place.

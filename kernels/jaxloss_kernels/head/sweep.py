@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jaxloss_kernels.head.chunks import Chunks
 from jaxloss_kernels.head.float16 import float16_gain
 from jaxloss_kernels.head.plan import TilePlan
 from jaxloss_kernels.head.projection import ClassTile, Projection, scan_tiles
-from jaxloss_kernels.operands import Wide, for_entries
+from jaxloss_kernels.operands import Wide, any_in_row, for_entries
 from jaxloss_kernels.source import Arrays, Job, Names, Seeds
 from jaxloss_kernels.tiles import Fold, Math, Row, Summary, merge_stacked
 
@@ -64,9 +63,7 @@ class Setup(NamedTuple):
 
 def have_cotangents(cotangents: Row, row: Row) -> Array:
     """The rows that count, and have a cotangent that is not 0."""
-    counted = row["counted"] != 0
-    each = [(x != 0).any(range(counted.ndim, x.ndim)) for x in cotangents.values()]
-    return reduce(jnp.logical_or, each) & counted
+    return any_in_row(row["counted"] != 0, (x != 0 for x in cotangents.values()))
 
 
 class Ahead(NamedTuple):
