@@ -28,9 +28,14 @@ class Best(NamedTuple):
     ids: Array
 
 
+def _top_k(x: Array, k: int) -> Best:
+    # XLA sorts the whole row instead, if it has first merged a slice of the result into this one.
+    return Best(*lax.optimization_barrier(lax.top_k(x, min(k, x.shape[-1]))))
+
+
 def _among(candidates: Best, k: int) -> Best:
     """Equal candidates must stand in the order of their ids."""
-    values, places = lax.top_k(candidates.values, min(k, candidates.values.shape[-1]))
+    values, places = _top_k(candidates.values, k)
     return Best(values, columns.read(candidates.ids, places))
 
 
@@ -45,11 +50,11 @@ def largest(x: Array, k: int) -> Best:
     *rows, width = x.shape
     size = 2 ** round(math.log2(width / k) / 2)
     if size < SMALLEST_GROUP:
-        return Best(*lax.top_k(x, min(k, width)))
+        return _top_k(x, k)
     # A reshape would have the logits copied, unless the groups divide them.
     window = (*(1 for _ in rows), size)
     maxima = lax.reduce_window(x, -np.inf, lax.max, window, window, "VALID")
-    first = jnp.sort(lax.top_k(maxima, k)[1])[..., None] * size
+    first = jnp.sort(_top_k(maxima, k).ids)[..., None] * size
     ids = first + lax.broadcasted_iota(jnp.int32, (*rows, k, size), x.ndim)
     # The columns that fill no group are candidates in any case.
     last = width - width % size + lax.broadcasted_iota(jnp.int32, (*rows, width % size), x.ndim - 1)
