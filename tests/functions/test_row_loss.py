@@ -32,7 +32,7 @@ def derivative(mode, row_loss, trained, fixed, **options):
 @pytest.mark.parametrize(
     ("mode", "options"),
     [
-        *((mode, {}) for mode in MODES),
+        *((mode, {}) for mode in ("reverse", "forward", "reverse over reverse")),
         ("reverse", {"strategy": "memory", "reduction": "none"}),
         ("reverse", {"has_aux": True, "reduction": "sum"}),
     ],

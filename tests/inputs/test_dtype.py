@@ -27,7 +27,8 @@ INPUTS = head_inputs((ROWS,), CLASSES, ignored=0.2) | {"bias": normal(3, CLASSES
 def assert_not_rounded(gradients, dtype):
     for name, gradient in gradients.items():
         values = np.asarray(gradient)[np.asarray(gradient) != 0]
-        assert (values.astype(dtype).astype(values.dtype) == values).mean() < 0.1, name
+        with np.errstate(over="ignore"):
+            assert (values.astype(dtype).astype(values.dtype) == values).mean() < 0.1, name
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ class Best(NamedTuple):
 
 def _top_k(x: Array, k: int) -> Best:
     # XLA sorts the whole row instead, if it has first merged a slice of the result into this one.
-    return Best(*lax.optimization_barrier(lax.top_k(x, min(k, x.shape[-1]))))
+    # A barrier each, since one on the pair aborts its compiler on a mesh.
+    return Best(*map(lax.optimization_barrier, lax.top_k(x, min(k, x.shape[-1]))))
 
 
 def _among(candidates: Best, k: int) -> Best:
