@@ -80,7 +80,7 @@ def log_probs(
     given = Arguments.held("logits", logits, axis, where, layout)
     given.add(num_classes, softcap=softcap, temperature=temperature)
     add_one_or_several(given, labels, ignore_index)
-    objective = _objective(given, return_entropy)
+    objective = scoring_objective(given, return_entropy)
     return LogProbsCall(given.axes, layout, implementation, objective, Logits(), "none").run(
         given.finished()
     )
@@ -161,9 +161,11 @@ def linear_log_probs(
     add_one_or_several(given, labels, ignore_index)
     add_excluded(given, exclude)
     source = head_source(given, dtype, precision, strategy, chunk_size, head=transpose_head)
-    objective = _objective(given, return_entropy)
+    objective = scoring_objective(given, return_entropy)
     return LogProbsCall((), layout, implementation, objective, source, "none").run(given.finished())
 
 
-def _objective(given: Arguments, entropy: bool) -> CrossEntropy:
-    return (SeveralLabels if "listed" in given.inputs else CrossEntropy)(entropy=bool(entropy))
+def scoring_objective(given: Arguments, entropy: bool, scores: bool = False) -> CrossEntropy:
+    if "listed" in given.inputs:
+        return SeveralLabels(entropy=bool(entropy))
+    return CrossEntropy(entropy=bool(entropy), scores=scores)

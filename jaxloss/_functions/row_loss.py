@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxloss._functions.head import head_source
 from jaxloss._functions.keywords import RowLossKeywords
+from jaxloss._functions.log_probs import scoring_objective
 from jaxloss._functions.traced import traced
 from jaxloss._inputs.arguments import Arguments, Reduction
 from jaxloss._inputs.labels import add_excluded, add_one_or_several
@@ -17,8 +18,6 @@ from jaxloss._layout import MeshLayout
 from jaxloss._run.backends import Implementation
 from jaxloss._run.row_loss import RowLossCall
 from jaxloss._stats import RowScores
-from jaxloss_kernels.arithmetic.cross_entropy import CrossEntropy
-from jaxloss_kernels.arithmetic.several_labels import SeveralLabels
 from jaxloss_kernels.head import Strategy
 
 
@@ -117,8 +116,7 @@ def linear_row_loss(
     source = head_source(given, dtype, precision, strategy, chunk_size, head=transpose_head)
     score_type = source.prepared(read_by("source", given.inputs))[1].dtype
     loss, aux, aux_structure = traced(function, data, bool(has_aux), given, score_type)
-    kind = SeveralLabels if "listed" in given.inputs else CrossEntropy
-    objective = kind(entropy="entropy" in loss.scores + aux.scores, scores=True)
+    objective = scoring_objective(given, "entropy" in loss.scores + aux.scores, scores=True)
     call = RowLossCall((), layout, implementation, objective, source, reduction, loss, aux)
     total, leaves = call.run(given.finished())
     return (total, jax.tree.unflatten(aux_structure, leaves)) if has_aux else total

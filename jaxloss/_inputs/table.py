@@ -104,5 +104,10 @@ def is_parameter(name: str) -> bool:
     return described(name).per in (Per.HEAD, Per.CLASS)
 
 
+def is_shared(name: str) -> bool:
+    """Whether every row reads all of it."""
+    return described(name).per is Per.SHARED
+
+
 def public_name(name: str) -> str:
     return described(name).argument or kind_of(name)

@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._inputs.table import is_parameter
+from jaxloss._inputs.table import is_parameter, is_shared
 from jaxloss._primitives.batched_by import batched_by
 from jaxloss._run.eager import eagerly
-from jaxloss._run.row_function import is_shared
 from jaxloss._run.weighted import Point, Scores, Weighted, lazily
 from jaxloss_kernels.source import Arrays
 

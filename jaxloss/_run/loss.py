@@ -9,12 +9,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxloss._inputs.arguments import Reduction
-from jaxloss._inputs.table import IGNORED, Inputs, Per, described, read_by
+from jaxloss._inputs.table import IGNORED, Inputs, Per, described, is_shared, read_by
 from jaxloss._layout.shards import Shards
 from jaxloss._run.call import Call
 from jaxloss._run.eager import eagerly
 from jaxloss._run.folding import folding_vmap
-from jaxloss._run.row_function import is_shared
 from jaxloss._run.rules import Pipeline, may_count
 from jaxloss._run.weighted import Point, Weighted, lazily
 from jaxloss._run.weights import RowWeights, Weighing, divided

@@ -11,30 +11,21 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import AbstractMesh
 
-from jaxloss._inputs.table import Inputs, kind_of
+from jaxloss._inputs.table import Inputs, is_shared
 from jaxloss._primitives.as_traced import as_traced
 from jaxloss._primitives.fingerprint import equations
 from jaxloss._primitives.with_rules import pulled_back, pushed_forward, with_rules
 from jaxloss._stats import RowScores
-from jaxloss_kernels.operands import any_in_row
+from jaxloss_kernels.operands import any_in_row, in_rows
 from jaxloss_kernels.product import spoiled
 from jaxloss_kernels.tiles import Row
 from jaxloss_kernels.varying import axes_of, vary, varying_axes
 
 
-def is_shared(name: str) -> bool:
-    return kind_of(name) == "closure"
-
-
-def in_rows(mask: Array, x: Array, otherwise: Array) -> Array:
-    """`x` in the rows of the mask. It may have further axes."""
-    return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, otherwise)
-
-
 def spoiled_rows(mask: Array, x: Array) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x
-    return spoiled(in_rows(mask, jnp.ones_like(x, bool), jnp.bool(False)), x)
+    return spoiled(in_rows(mask, jnp.ones_like(x, bool)), x)
 
 
 @jax.custom_jvp
@@ -103,15 +94,16 @@ class RowFunction:
         Of those others, only the `moving` ones pass derivatives on.
         """
         counted = inputs["counted"]
+        shared = {name for name in self.names if name not in self.scores and is_shared(name)}
         place = jnp.arange(math.prod(counted.shape), dtype=jnp.int32).reshape(counted.shape)
         is_last = place == jnp.where(counted, place, -1).max(initial=-1)
 
         def guarded(name: str, x: Array) -> Array:
-            if is_shared(name):
+            if name in shared:
                 # The jaxpr fixes which of its own axes each operand varies over.
                 fits = varying_axes(counted) & self.axes <= varying_axes(x)
                 return jnp.where(counted.any(), x, lax.stop_gradient(x)) if fits else x
-            alone = in_rows(is_last, lax.stop_gradient(x), jnp.zeros((), x.dtype))
+            alone = in_rows(is_last, lax.stop_gradient(x))
             stand_in = alone.sum(range(counted.ndim), keepdims=True).astype(x.dtype)
             if moving is not None and jnp.issubdtype(x.dtype, jnp.floating):
                 stand_in = in_rows(moving, _with_value(x, stand_in + jnp.zeros_like(x)), stand_in)
@@ -121,6 +113,6 @@ class RowFunction:
             return as_traced(self.mesh, jaxpr_as_fun(self.jaxpr), self.jaxpr.in_avals, operands)
 
         for _ in counted.shape:
-            of_row = jax.vmap(of_row, (0, *(None if is_shared(name) else 0 for name in self.names)))
+            of_row = jax.vmap(of_row, (0, *(None if name in shared else 0 for name in self.names)))
         results = of_row(counted, *(guarded(name, inputs[name]) for name in self.names))
         return vary(results, varying_axes(inputs))

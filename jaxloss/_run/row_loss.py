@@ -12,7 +12,8 @@ from jax import Array
 from jaxloss._inputs.table import Inputs, Per
 from jaxloss._layout.shards import Shards
 from jaxloss._run.loss import LossCall, Prepared
-from jaxloss._run.row_function import RowFunction, in_rows, spoiled_rows
+from jaxloss._run.row_function import RowFunction, spoiled_rows
+from jaxloss_kernels.operands import in_rows
 from jaxloss_kernels.varying import vary
 
 MOST_KEPT_PROGRAMS = 32
@@ -47,14 +48,8 @@ class RowLossCall(LossCall):
         loss, outputs, *_ = self.scored(
             prepared._replace(pipeline=pipeline, point=(arrays, row, read))
         )
-
-        def of_counted(x: Array) -> Array:
-            return spoiled_rows(
-                jnp.isnan(weights), in_rows(weights != 0, x, jnp.zeros((), x.dtype))
-            )
-
         aux = self.aux(outputs, weights != 0, outer) if self.aux.jaxpr.out_avals else []
-        return loss, [of_counted(x) for x in aux]
+        return loss, [spoiled_rows(jnp.isnan(weights), in_rows(weights != 0, x)) for x in aux]
 
 
 @lru_cache(MOST_KEPT_PROGRAMS)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxloss._inputs.table import described
+from jaxloss._inputs.table import described, is_shared
 from jaxloss._layout.distribute import mesh_around
 from jaxloss._layout.observed import TracedHead
 from jaxloss._primitives.linear_map import is_zero, linear_map, zero_tangents
 from jaxloss._run.backends import Dispatch
 from jaxloss._run.partition import on_flat_rows
-from jaxloss._run.row_function import RowFunction, is_shared
+from jaxloss._run.row_function import RowFunction
 from jaxloss._run.weights import weigh
 from jaxloss_kernels.arithmetic.objective import Measured, Objective
 from jaxloss_kernels.engine import Engine

@@ -29,6 +29,12 @@ def for_entries(row: Row, entries: Array) -> Row:
     return {name: x[..., None] if 0 < x.ndim < entries.ndim else x for name, x in row.items()}
 
 
+def in_rows(mask: Array, x: Array, otherwise: Array | int = 0) -> Array:
+    """`x` in the rows of the mask, in its own type. It may have further axes."""
+    mask = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
+    return jnp.where(mask, x, jnp.asarray(otherwise, x.dtype))
+
+
 def any_in_row(among: Array, masks: Iterable[Array]) -> Array:
     """Those rows `among` the given in which any mask is true anywhere."""
     each = (mask.any(range(among.ndim, mask.ndim)) for mask in masks)

@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxloss_kernels.bits import to_bits
 from jaxloss_kernels.branching import everywhere, rarely
-from jaxloss_kernels.operands import empty_slot
+from jaxloss_kernels.operands import empty_slot, in_rows
 from jaxloss_kernels.varying import zeros_of
 
 Carry = TypeVar("Carry")
@@ -19,7 +18,7 @@ Carry = TypeVar("Carry")
 
 def only_rows(live: Array, x: Array) -> Array:
     """A dropped row's NaN must not reach the head, nor the head's a dropped row."""
-    return jnp.where(live[..., None], x, 0) if x.ndim > live.ndim else x
+    return in_rows(live, x) if x.ndim > live.ndim else x
 
 
 class Chunks:
@@ -71,7 +70,7 @@ class Chunks:
             if self.reordered:
                 slid = jnp.where(self.slot >= len(x) - self.size, len(x) - len(self.slot), 0)
                 x = _gather(x, jnp.maximum(self.slot + slid, 0))
-            return _keep(self.counted, x)
+            return in_rows(self.counted, x)
 
         return jax.tree.map(rows_of, stacked)
 
@@ -125,13 +124,8 @@ def _gather(x: Array, rows: Array) -> Array:
     return to_bits(x).at[rows].get(mode="promise_in_bounds").view(x.dtype)
 
 
-def _keep(mask: Array, x: Array, otherwise: int = 0) -> Array:
-    mask = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
-    return jnp.where(mask, x, np.array(otherwise, x.dtype))
-
-
 def _emptied(filled: Array, tree: Any) -> Any:
     def leaf(path: Any, x: Array) -> Array:
-        return _keep(filled, x, empty_slot(getattr(path[-1], "key", ""))) if x.ndim else x
+        return in_rows(filled, x, empty_slot(getattr(path[-1], "key", ""))) if x.ndim else x
 
     return jax.tree.map_with_path(leaf, tree)

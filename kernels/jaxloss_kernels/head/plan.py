@@ -82,10 +82,8 @@ def plan_for_accelerator(
     return TilePlan(even_parts(rows, chunk, 16), classes, keep=True)
 
 
-def plan_for_top_k(plan: TilePlan, rows: int, classes: int, on_cpu: bool) -> TilePlan:
+def plan_for_cpu_search(rows: int, classes: int) -> TilePlan:
     """Each tile is searched, at a cost that grows slowly with its width, so tiles are wide."""
-    if not on_cpu:
-        return plan
     tile = even_parts(classes, CPU_SEARCHED_CLASSES, 128)
     chunk = max(CPU_SEARCHED_LOGITS // tile, SMALLEST_FROZEN_CHUNK)
     return TilePlan(even_parts(rows, chunk, 16), tile, keep=False)

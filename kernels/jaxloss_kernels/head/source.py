@@ -20,7 +20,7 @@ from jaxloss_kernels.head.plan import (
     plain_chunk,
     plan_for_accelerator,
     plan_for_cpu,
-    plan_for_top_k,
+    plan_for_cpu_search,
 )
 from jaxloss_kernels.head.projection import Projection
 from jaxloss_kernels.head.sweep import Setup
@@ -89,13 +89,13 @@ class Head:
         rows, hidden = job.row["counted"].size, arrays["hidden"].shape[-1]
         whole, student = self._one_chunk(job), projections["logits"]
         planned, strategy = (SMALLEST_CHUNK, "memory") if whole else (rows, self.strategy)
-        if on_cpu:
+        if on_cpu and work == "top k":
+            plan = plan_for_cpu_search(planned, student.classes)
+        elif on_cpu:
             state_bytes = hidden * jnp.dtype(student.operand_type(states["logits"])).itemsize
             plan = plan_for_cpu(planned, state_bytes, student.classes, strategy, work)
         else:
             plan = plan_for_accelerator(planned, hidden, student.classes, strategy, work)
-        if work == "top k":
-            plan = plan_for_top_k(plan, planned, student.classes, on_cpu)
         if self.chunk_size is not None:
             plan = plan._replace(rows=chunk_of(rows, self.chunk_size))
         if job.engine.split_head and self.strategy != "memory":
