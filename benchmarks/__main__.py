@@ -1,6 +1,7 @@
 """Times jaxloss beside its peers and the floor, and writes a table and a plot.
 
-`python -m benchmarks counts` instead counts what programs compiled for a GPU move and send.
+`python -m benchmarks counts` instead counts what programs compiled for a GPU move and send, and
+`python -m benchmarks times` times those programs on a card.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import cases, report
+from benchmarks import cases, report, times
 from benchmarks.counts import command as counts
 from benchmarks.race import race
 
@@ -77,7 +78,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["counts"]:
-        counts.main(sys.argv[2:])
+    commands = {"counts": counts.main, "times": times.main}
+    if sys.argv[1:] and sys.argv[1] in commands:
+        commands[sys.argv[1]](sys.argv[2:])
     else:
         main()

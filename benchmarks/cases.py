@@ -133,6 +133,14 @@ def jobs() -> Iterator[Case]:
     yield stored((16384, 4096, 128256), BF16, memory_share=1.15)
 
 
+def jobs_on_a_card() -> Iterator[Case]:
+    """The same jobs, at sizes that fill an accelerator."""
+    for case in jobs():
+        if case.dtype == BF16 and case.memory_share is None:
+            shape = (16384, 1024, 65536) if len(case.shape) == 3 else (8192, 32000)
+            yield case._replace(shape=shape, k=2048 if case.workload == "chunk_size" else case.k)
+
+
 def drawn_size(draw: random.Random, low: int, high: int) -> int:
     return round(math.exp(draw.uniform(math.log(low), math.log(high))))
 

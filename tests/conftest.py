@@ -22,19 +22,15 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers", "cases", "derivatives")
 
 INTERPRETERS = ["gpu_interpret", "tpu_interpret"]
-needs_interpreters = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11, 2), reason="the Pallas interpreters need JAX 0.11.2"
-)
-_interpreters = [pytest.param(name, marks=needs_interpreters) for name in INTERPRETERS]
 
 
-@pytest.fixture(params=["xla", *_interpreters])
+@pytest.fixture(params=["xla", *INTERPRETERS])
 def implementation(request):
     """Each back end that runs without an accelerator."""
     return request.param
 
 
-@pytest.fixture(params=_interpreters)
+@pytest.fixture(params=INTERPRETERS)
 def interpreter(request):
     """Each Pallas back end, in its interpreter."""
     return request.param
@@ -78,10 +74,10 @@ def each_tiling(request):
         *[("xla", strategy) for strategy in (None, "speed", "memory")],
         ("xla", "speed", "tiled"),
         # An interpreter takes seconds to compile, so each runs one strategy.
-        pytest.param(("gpu_interpret", None), marks=needs_interpreters),
-        pytest.param(("gpu_interpret", "speed"), marks=needs_interpreters),
-        pytest.param(("tpu_interpret", None), marks=needs_interpreters),
-        pytest.param(("tpu_interpret", "memory"), marks=needs_interpreters),
+        ("gpu_interpret", None),
+        ("gpu_interpret", "speed"),
+        ("tpu_interpret", None),
+        ("tpu_interpret", "memory"),
     ],
     ids=lambda route: "-".join(part or "logits" for part in route),
 )

@@ -93,6 +93,14 @@ def steps() -> Iterator[Case]:
         yield on_logits("distillation_loss", (8192, 32000), BF16, trained)
 
 
+def heads() -> Iterator[Case]:
+    """Fused heads from a classifier's to a large language model's. Their targets are times."""
+    for shape in (256, 2048, 1000), (2000, 512, 100), (16384, 768, 50257), (4096, 4096, 128256):
+        yield on_hidden("fused head", shape, BF16)
+    large = on_hidden("fused head", (8192, 4096, 128256), BF16)
+    yield from (large, large._replace(trained=0))
+
+
 def drawn(seed: int, count: int) -> Iterator[Case]:
     """Shapes that nobody tuned for."""
     draw = random.Random(seed)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from jax.sharding import Mesh
 
@@ -10,10 +10,10 @@ from jaxloss._functions.optax_names import WITH_LAYOUT
 from jaxloss._layout import MeshLayout, PlacedLayout, checked_layout
 from jaxloss._layout.split import Split, check_names
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def parallelize(function: Function, mesh: Mesh, layout: MeshLayout) -> Function:
+def parallelize[Function: Callable[..., Any]](
+    function: Function, mesh: Mesh, layout: MeshLayout
+) -> Function:
     """`function` for plain arrays of any size, which it pads and splits over `mesh`.
 
     >>> mesh = jax.make_mesh((jax.device_count(),), ("model",))

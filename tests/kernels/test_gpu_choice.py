@@ -6,13 +6,10 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import pytest
-from conftest import needs_interpreters
 from layouts import DATA, make_mesh
 from programs import shaped
 
 import jaxloss
-
-pytestmark = needs_interpreters
 
 ROWS, CLASSES = 4096, 2**18
 LOGITS, LABELS = shaped((ROWS, CLASSES), jnp.bfloat16), shaped((ROWS,), jnp.int32)

@@ -7,14 +7,11 @@ import cuda_compile
 import jax
 import jax.numpy as jnp
 import pytest
-from conftest import needs_interpreters
 from cuda_compile import as_if_on, compile_for_gpu, in_subprocess, needs_compiler, spilled_bytes
 from gpu_probe import REGIMES, Probe
 
 from jaxloss_kernels.gpu import GpuBackend, refusal
 from jaxloss_kernels.gpu.plan import ThreadPlan
-
-pytestmark = needs_interpreters
 
 
 def at_real_size(probe):

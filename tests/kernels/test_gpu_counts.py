@@ -1,13 +1,12 @@
 """What programs compiled for a GPU move, launch and send, beside the plain formula."""
 
 import pytest
-from conftest import needs_interpreters
 from cuda_compile import in_subprocess, needs_compiler
 
 from benchmarks.counts import cases, mesh_cases
 from benchmarks.counts.measure import cards_for, measure
 
-pytestmark = [pytest.mark.cuda_compiler, needs_compiler, needs_interpreters]
+pytestmark = [pytest.mark.cuda_compiler, needs_compiler]
 
 CASES = {str(case): case for case in (*cases.targets(), *cases.small(), *mesh_cases.mesh())}
 # The other cases repeat these at further sizes, and are left to the benchmark command.

@@ -6,13 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import needs_interpreters
 from gpu_probe import REGIMES, PlainBackend, Probe, assert_same, plainly
 
 from jaxloss_kernels.gpu import GpuBackend, is_faster, kernel
 from jaxloss_kernels.gpu.plan import ThreadWork, plan_threads
-
-pytestmark = needs_interpreters
 
 
 def interpret(probe, operands):

@@ -4,13 +4,12 @@ import functools
 
 import jax
 import pytest
-from conftest import needs_interpreters
 from cuda_compile import compile_for_gpu, in_subprocess, needs_compiler, spilled_bytes
 
 import jaxloss
 from jaxloss.selfcheck.peers import jax_peers
 
-pytestmark = [pytest.mark.cuda_compiler, needs_compiler, needs_interpreters]
+pytestmark = [pytest.mark.cuda_compiler, needs_compiler]
 
 ROWS, CLASSES = 16384, 50257
 LOGITS = jax.ShapeDtypeStruct((ROWS, CLASSES), "bfloat16")

@@ -6,15 +6,12 @@ from typing import NamedTuple
 
 import jax
 import pytest
-from conftest import needs_interpreters
 from gpu_probe import REGIMES
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from tpu_lowering import nested_operations
 
 from jaxloss_kernels.gpu import GpuBackend
-
-pytestmark = needs_interpreters
 
 
 class Assembly(NamedTuple):

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import needs_interpreters
 from helpers import assert_close, expect, normal
 from jax import lax
 from jax._src.interpreters import mlir
@@ -171,9 +170,7 @@ def test_small_figures_on_the_default_path(simulate, errors, roundings):
         np.testing.assert_allclose(figure, expected[name], roundings * 2.0**-23, err_msg=name)
 
 
-@pytest.mark.parametrize(
-    "implementation", ["xla", pytest.param("tpu_interpret", marks=needs_interpreters)]
-)
+@pytest.mark.parametrize("implementation", ["xla", "tpu_interpret"])
 def test_log_probabilities_and_divergences_need_no_logarithm_of_the_chip(simulate, implementation):
     simulate(COARSE_LOGARITHMS)
     log_p = jaxloss.log_softmax(LOGITS, implementation=implementation)
@@ -201,14 +198,12 @@ def self_check(monkeypatch):
     return failures
 
 
-@needs_interpreters
 @pytest.mark.parametrize("chip", WORST_ERRORS)
 def test_the_self_check_passes_a_healthy_chip(simulate, self_check, chip):
     simulate(WORST_ERRORS[chip])
     assert self_check(chip, SELF_CHECKS) == [None] * len(SELF_CHECKS)
 
 
-@needs_interpreters
 def test_the_self_check_fails_a_chip_that_is_worse_than_its_kind(simulate, self_check):
     simulate(WORST_ERRORS["v5e"])
     assert "times the allowed error" in self_check("v6e", SELF_CHECKS[-1:])[0]

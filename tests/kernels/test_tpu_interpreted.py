@@ -3,15 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from conftest import needs_interpreters
 from gpu_probe import Probe, assert_same, plainly
 from helpers import assert_close, normal
 from jax.experimental import pallas as pl
 
 import jaxloss
 from jaxloss_kernels.tpu import TpuBackend, kernel, launch, plan
-
-pytestmark = needs_interpreters
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from collectives import collectives_in
-from conftest import needs_interpreters
 from cuda_compile import gpus, in_subprocess, needs_compiler
 from helpers import IGNORED, dense_targets, head_inputs, logits_inputs, normal, traced_options
 from jax import P
@@ -120,7 +119,6 @@ def shaped_on(mesh, shape, dtype, *spec):
     return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P(*spec)))
 
 
-@needs_interpreters
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_a_kernel_is_lowered_for_one_shard(platform):
     mesh = make_mesh(AxisType.Explicit)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import CASES, Route
-from conftest import INTERPRETERS, needs_interpreters
+from conftest import INTERPRETERS
 from helpers import (
     IGNORED,
     assert_close,
@@ -162,7 +162,6 @@ def test_shards_wide_enough_for_tiles_and_the_cpus_own_passes(tiled):
     place.check("cross_entropy", **logits_inputs((4,), 4301), label_smoothing=0.1)
 
 
-@needs_interpreters
 @pytest.mark.parametrize("implementation", INTERPRETERS)
 @pytest.mark.parametrize(
     ("how", "call"),
@@ -181,7 +180,7 @@ def _routes_of(case, number):
         yield pytest.param(case, PLACES[(number + 2 * turn) % len(PLACES)], Route("xla", strategy))
     if case.logits.size < 1000:
         route = Route(INTERPRETERS[number % 2], strategies[number % len(strategies)])
-        yield pytest.param(case, "shard_map", route, marks=needs_interpreters)
+        yield pytest.param(case, "shard_map", route)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import jaxloss
 pytestmark = pytest.mark.smoke
 
 ROOT = Path(__file__).parents[2]
-OPTIONAL_PACKAGES = {"equinox", "flax", "torch", "transformers"}
+OPTIONAL_PACKAGES = {"torch", "transformers"}
 BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
@@ -34,8 +34,7 @@ def skip_without_optional_packages(code):
                 if module.partition(".")[0] in OPTIONAL_PACKAGES:
                     try:
                         exec(ast.unparse(node), {})
-                    # A release made for another JAX fails with the second.
-                    except (ImportError, AttributeError) as error:
+                    except ImportError as error:
                         pytest.skip(f"`{ast.unparse(node)}` fails: {error}")
 
 

@@ -11,7 +11,6 @@ import node_classification
 import numpy as np
 import pytest
 import train_lm
-from conftest import needs_interpreters
 from example_runs import ENCODINGS, error_of, figures_after
 
 import jaxloss
@@ -26,7 +25,6 @@ def test_the_language_model_beats_the_unigram_model(capsys):
     assert len(figures_after("jaxloss", output)) == len(figures_after("optax", output)) == 2
 
 
-@needs_interpreters
 def test_the_gpu_kernel_trains_a_users_text_as_xla_does(tmp_path, capsys):
     text = tmp_path / "text.txt"
     text.write_text(train_lm.python_reference()[:2000], encoding="utf-8")

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from conftest import needs_interpreters
 from cuda_compile import A100, H100, as_if_on, compile_for_gpu, in_subprocess, needs_compiler
 from jax import P, lax
 
@@ -201,7 +200,6 @@ def count_on_cards():
 
 @pytest.mark.cuda_compiler
 @needs_compiler
-@needs_interpreters
 def test_programs_compiled_for_a_gpu():
     passes = {"matmul": 3, "cuBLAS": 4, "kernel": 2}
     devices = {"A100": "8.0", "H100": "9.0", "afterwards": "cpu"}

@@ -4,7 +4,6 @@ import json
 
 import jax
 import pytest
-from conftest import needs_interpreters
 
 import jaxloss
 from jaxloss.selfcheck import peers
@@ -17,7 +16,6 @@ def records(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@needs_interpreters
 def test_checks_and_times_in_the_interpreter(tmp_path, capsys):
     assert main([*SMALL, "--output", str(tmp_path / "results")]) == 0
     *checks, race = records(tmp_path / "results")
@@ -40,7 +38,6 @@ def test_reports_a_wrong_kernel(monkeypatch, capsys, softmax, message):
     assert message in capsys.readouterr().out
 
 
-@needs_interpreters
 def test_keeps_its_results_when_time_runs_out(tmp_path, capsys):
     assert (
         main([*SMALL, "--only", "softmax", "--minutes", "0", "--output", str(tmp_path / "r")]) == 1

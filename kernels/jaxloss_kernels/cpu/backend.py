@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from jax import Array, lax
 from jaxloss_kernels.branching import everywhere
 from jaxloss_kernels.cpu.math import exp_for_bfloat16, to_bfloat16, without_selects
 from jaxloss_kernels.operands import Wide, logits_of, presence, without_mask
-from jaxloss_kernels.rounding import unfused
 from jaxloss_kernels.tiles import (
     Fold,
     Math,
@@ -34,10 +33,6 @@ from jaxloss_kernels.tiles import (
 )
 from jaxloss_kernels.xla import XlaBackend, oriented, per_row, whole_tile
 
-Result = TypeVar("Result")
-
-# Before this release a CPU drops barriers ahead of fusion, the one at the start of a call too.
-BARRIERS_HOLD = jax.__version_info__ >= (0, 11)
 # Below this many elements XLA does not use those passes, and selects are cheaper.
 FEWEST_ELEMENTS = 4096
 # A reduction over a wider row than this takes ten times as long, unless it is done in windows.
@@ -58,7 +53,7 @@ class CpuBackend(XlaBackend):
 
     def pinned(self, logits: Array) -> Array:
         """They have passed a barrier."""
-        return logits if BARRIERS_HOLD else unfused(logits)
+        return logits
 
     def fold(self, fold: Fold, operands: Operands) -> Summary:
         logits = operands.wide["logits"]
@@ -90,7 +85,7 @@ class CpuBackend(XlaBackend):
         logits = operands.wide["logits"]
         # A 16-bit softmax keeps its summary, and a chain can have only one result.
         fits = not _is_small(logits) and logits.shape[-1] <= WIDEST_ROW and logits.itemsize > 2
-        if write.unguarded is None or not fits or not BARRIERS_HOLD:
+        if write.unguarded is None or not fits:
             return super().fold_and_write(fold, prepare, write, operands)
         # The loop below must take and give arrays as the caller holds them, or XLA transposes them.
         wide = oriented(operands, self.axis).wide
@@ -149,12 +144,6 @@ class CpuBackend(XlaBackend):
         operands, shift, column, marked_zero = lax.optimization_barrier(
             (operands, shift, column, marked_zero)
         )
-        if not BARRIERS_HOLD:
-            # As `unfused` does, with no select: XLA cannot see that this factor is 1.
-            same = {
-                n: x.astype(dtype) * (marked_zero[0] + 1) for n, x in logits_of(operands).items()
-            }
-            operands = operands._replace(wide=operands.wide | same)
         label, shift = jax.tree.map(partial(per_row, axis=self.axis), (operands.label, shift))
         tile = whole_tile(operands, without_selects(label, marked_zero[0]), self.axis)
         return tile._replace(column=column), shift
@@ -169,7 +158,7 @@ class CpuBackend(XlaBackend):
         return lax.reduce(values, np.array(identity, values.dtype), combine, (axis,))
 
 
-def _unless(held: Array, attempt: Result, redo: Callable[[], Result]) -> Result:
+def _unless[Result](held: Array, attempt: Result, redo: Callable[[], Result]) -> Result:
     """`attempt` in the rows where it `held`, so that their bits do not depend on the others."""
 
     def mend(state: tuple[Array, Result]) -> tuple[Array, Result]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from jaxloss_kernels.tiles import (
     merge,
     restate,
 )
-
-Carry = TypeVar("Carry")
 
 
 class Memory(NamedTuple):
@@ -155,10 +153,10 @@ class RowKernel:
         for name, shelf in self.memory.shelves.items():
             self.threads.prefetch(self.memory.operands.wide[name], span, shelf, step)
 
-    def _over_steps(self, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+    def _over_steps[Carry](self, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
         return lax.fori_loop(np.int32(0), np.int32(self.plan.steps), body, carry)
 
-    def _sweep(
+    def _sweep[Carry](
         self, visit: Callable[[Carry, Piece], Carry], carry: Carry, kept: list[Piece]
     ) -> Carry:
         """Visit every piece of this thread's share of the row."""

@@ -100,7 +100,7 @@ def _address(ref: Register) -> Register:
 
 
 def _ref_type(written: bool) -> Any:
-    # JAX 0.11.2 takes every ref to be written, and does not mind if it is an input.
+    # JAX 0.11.2, which GPU images often bring, takes every ref to be written, also an input.
     return plgpu.RefType(write=written) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 

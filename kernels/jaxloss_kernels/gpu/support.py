@@ -5,7 +5,6 @@ import math
 import jax
 import jax.numpy as jnp
 
-_OLDEST_JAX = (0, 11, 2)
 _DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
 # Rows, columns and a row's bytes are counted in 32 bits; only their product takes 64.
 _MOST_ROWS = 2**30
@@ -30,8 +29,6 @@ def compute_capability() -> tuple[int, ...]:
 def refusal(logits: jax.ShapeDtypeStruct) -> str | None:
     """Why the kernel cannot take these `[*rows, classes]` logits, or None if it can."""
     *rows, classes = logits.shape
-    if jax.__version_info__ < _OLDEST_JAX:
-        return f"the GPU kernels need JAX 0.11.2 or newer, and this is {jax.__version__}"
     if logits.dtype not in _DTYPES:
         return f"the GPU kernels take float16, bfloat16 and float32, not {logits.dtype}"
     if any(jax.export.is_symbolic_dim(size) for size in logits.shape):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from jaxloss_kernels.bits import to_bits
 from jaxloss_kernels.branching import everywhere, rarely
 from jaxloss_kernels.operands import empty_slot, in_rows
 from jaxloss_kernels.varying import zeros_of
-
-Carry = TypeVar("Carry")
 
 
 def only_rows(live: Array, x: Array) -> Array:
@@ -52,7 +50,7 @@ class Chunks:
         rows = lax.dynamic_slice_in_dim(self.order, self.start(index), self.size)
 
         def taken(x: Array) -> Array:
-            # A barrier each, since on JAX 0.10 its operands come out varying over the same axes.
+            # A barrier each, so that a leaf which nothing reads is dropped.
             return _gather(*lax.optimization_barrier((x, rows)))
 
         return _emptied(filled, jax.tree.map(lambda x: taken(x) if x.ndim else x, tree))
@@ -74,7 +72,7 @@ class Chunks:
 
         return jax.tree.map(rows_of, stacked)
 
-    def scan(
+    def scan[Carry](
         self, step: Callable[[Carry, Any], tuple[Carry, Any]], carry: Carry
     ) -> tuple[Carry, Any]:
         """`lax.scan` over the chunk indices, with zeros for the chunks that it skips.

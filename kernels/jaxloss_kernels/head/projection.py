@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jaxloss_kernels.head.float16 import against_gains
 from jaxloss_kernels.operands import LABELS, from_column
 from jaxloss_kernels.tiles import Row, accumulator_type
 
-Carry = TypeVar("Carry")
 Axes = tuple[int, ...]
 
 
@@ -42,7 +41,7 @@ class ClassTile(NamedTuple):
         return row | {n: jnp.where(row[n] < self.overlap, -1, row[n]) for n in LABELS if n in row}
 
 
-def scan_tiles(
+def scan_tiles[Carry](
     step: Callable[[Carry, ClassTile], tuple[Carry, Any]], carry: Carry, classes: int, size: int
 ) -> tuple[Carry, Any]:
     """`lax.scan` over class tiles. The last goes first, so that its overlap is overwritten."""

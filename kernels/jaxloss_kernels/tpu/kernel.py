@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jaxloss_kernels.tiles import Fold, Math, Operands, Row, Summary, Tile, Writ
 from jaxloss_kernels.tpu.columns import pack, unpack
 from jaxloss_kernels.tpu.plan import BlockPlan
 
-Carry = TypeVar("Carry")
 Ref = Any
 
 _MATH = Math(log1p=polynomial_log1p)
@@ -56,7 +55,9 @@ class BlockKernel:
 
         self._along(0, run_strip, None)
 
-    def _along(self, axis: int, visit: Callable[[Any, Any, Carry], Carry], carry: Carry) -> Carry:
+    def _along[Carry](
+        self, axis: int, visit: Callable[[Any, Any, Carry], Carry], carry: Carry
+    ) -> Carry:
         """Calls `visit(index, start, carry)` for each tile along an axis of the block."""
         size = self.plan.tile[axis]
         if size == self.plan.block[axis]:
