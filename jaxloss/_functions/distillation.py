@@ -3,6 +3,7 @@
 from numbers import Real
 from typing import Any, Literal, Unpack, overload
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -12,8 +13,9 @@ from jaxloss._functions.keywords import DistillationKeywords, LinearDistillation
 from jaxloss._inputs import checks as check
 from jaxloss._inputs.arguments import Arguments, Reduction
 from jaxloss._inputs.labels import add_class_ids, add_excluded
-from jaxloss._inputs.widths import to_students_width
+from jaxloss._inputs.widths import allow_width
 from jaxloss._layout import MeshLayout
+from jaxloss._layout.padding import at_width
 from jaxloss._run.backends import Implementation
 from jaxloss._run.loss import LossCall
 from jaxloss._stats import RowStats
@@ -95,9 +97,10 @@ def distillation_loss(
     teacher = check.floating("teacher_logits", teacher_logits)
     given.add(num_classes, temperature=temperature)
     if len(given.axes) == 1 and teacher.ndim == len(given.shape):
-        (teacher,) = to_students_width(
-            given, num_classes, "teacher_logits", (teacher, given.axes[0])
-        )
+        (axis,) = given.axes
+        allow_width(given, num_classes, "teacher_logits", teacher.shape[axis])
+        if teacher.shape[axis] != given.width:
+            teacher = at_width(jnp.asarray(teacher), axis, given.width)
     given.put("teacher", check.shaped("teacher_logits", teacher, given.shape, "that of logits"))
     given.weigh(reduction, denominator, weights=weights)
     objective = _objective(given, beta, labels, label_weight, ignore_index, return_stats)
@@ -200,10 +203,8 @@ def linear_distillation_loss(
     given.add(
         num_classes, softcap=softcap, teacher_softcap=teacher_softcap, temperature=temperature
     )
-    axes = {"teacher_head": int(not teacher_transpose_head), "teacher_bias": 0}
-    wide = {name: (teacher.inputs[name], axes[name]) for name in axes if name in teacher.inputs}
-    fitted = to_students_width(given, num_classes, "teacher_head", *wide.values())
-    given.inputs |= teacher.inputs | dict(zip(wide, fitted, strict=True))
+    allow_width(given, num_classes, "teacher_head", teacher.width)
+    given.inputs |= teacher.inputs
     given.weigh(reduction, denominator, weights=weights)
     transposed = {"head": transpose_head, "teacher_head": teacher_transpose_head}
     source = head_source(given, dtype, precision, strategy, chunk_size, **transposed)

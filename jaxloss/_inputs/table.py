@@ -43,6 +43,7 @@ class Input(NamedTuple):
     fill: float = 0  # where a layout pads it
     fill_needs: str = ""  # the input without which padded rows or classes would count
     scores: bool = False  # whether every class shard must have its own
+    own_width: bool = False  # whether it may be padded to another number of classes than the call
     or_one: bool = False  # whether one number may stand for all rows
     barrier: bool = False  # whether a CPU must store it, so that all passes read the same bits
 
@@ -63,8 +64,8 @@ TABLE = {
     "head": Input(Per.HEAD, "source", gradient="rule", fill_needs="num_classes", scores=True),
     "bias": Input(Per.CLASS, "source", gradient="rule"),
     "teacher_hidden": Input(Per.STATE, "source", gradient="none", fill_needs="weights"),
-    "teacher_head": Input(Per.HEAD, "source", gradient="none", scores=True),
-    "teacher_bias": Input(Per.CLASS, "source", gradient="none"),
+    "teacher_head": Input(Per.HEAD, "source", gradient="none", scores=True, own_width=True),
+    "teacher_bias": Input(Per.CLASS, "source", gradient="none", own_width=True),
     "label": Input(Per.ROW, "arithmetic", "labels", fill=IGNORED, fill_needs="num_classes"),
     "listed": Input(Per.ROW, "arithmetic", "labels", fill=IGNORED, fill_needs="num_classes"),
     "exclude": Input(Per.ROW, "arithmetic", fill=-1, fill_needs="num_classes"),

@@ -14,7 +14,7 @@ from jaxloss._inputs.table import Inputs, Per, described
 from jaxloss._layout import AnyMesh, MeshLayout, PlacedLayout, axis_names, checked_layout, is_mapped
 from jaxloss._layout.mapped import check_shards
 from jaxloss._layout.on_devices import OnDevices
-from jaxloss._layout.padding import padded
+from jaxloss._layout.padding import of_one_width, padded
 from jaxloss._layout.shards import Shards
 from jaxloss._layout.split import (
     CLASSES,
@@ -91,6 +91,7 @@ def distribute(
         result = _resharded(result, mesh, callers.spec(even))
         return result if even == whole else result[tuple(slice(sizes[each]) for each in whole)]
 
+    inputs = of_one_width(inputs, roles) if counts.get(CLASSES, 1) > 1 else inputs
     inputs = padded(cast_before_gathered(inputs) if mesh.auto_axes else inputs, roles, extra)
     roles = roles_of(inputs, transposed)
     # A class axis of one device would cost a second pass over the logits, to merge nothing.

@@ -1,11 +1,16 @@
 """Padding rows and classes until the mesh divides them, in ways that change no result."""
 
+import math
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._inputs.labels import narrowed
 from jaxloss._inputs.table import Inputs, described
+from jaxloss._layout import axis_names
 from jaxloss._layout.split import CLASSES, Roles, sizes_of
+from jaxloss_kernels.sizes import resized
 from jaxloss_kernels.varying import varying_axes
 
 
@@ -36,3 +41,21 @@ def padded(inputs: Inputs, roles: dict[str, Roles], extra: dict[int, int]) -> In
         return jnp.pad(x, widths, constant_values=described(name).fill)
 
     return {name: pad(name, x) for name, x in inputs.items()}
+
+
+def of_one_width(inputs: Inputs, roles: dict[str, Roles]) -> Inputs:
+    """Shards of a teacher and of its student hold the same classes only if they are as wide."""
+    width = sizes_of(inputs, roles)[CLASSES]
+    own = {name: x for name, x in inputs.items() if described(name).own_width}
+    return inputs | {
+        name: at_width(x, roles[name].index(CLASSES), width) for name, x in own.items()
+    }
+
+
+def at_width(x: Array, axis: int, width: int) -> Array:
+    """`resized`, for an array whose Explicit mesh axes may not divide the new width."""
+    mesh, spec = jax.typeof(x).sharding.mesh, jax.typeof(x).sharding.spec
+    if width % math.prod(mesh.shape[name] for name in axis_names(spec[axis])):
+        whole = spec.update(partitions=[*spec[:axis], None, *spec[axis + 1 :]])
+        x = jax.reshard(x, jax.NamedSharding(mesh, whole))
+    return resized(x, axis, width)

@@ -47,7 +47,8 @@ def roles_of(inputs: Inputs, transposed: frozenset[str]) -> dict[str, Roles]:
 
 def sizes_of(inputs: Inputs, roles: dict[str, Roles]) -> dict[int, int]:
     """The length of each row axis, and of the class axis if there is one."""
-    pairs = (pair for name, x in inputs.items() for pair in zip(roles[name], x.shape, strict=True))
+    shapes = {name: x.shape for name, x in inputs.items() if not described(name).own_width}
+    pairs = (pair for name in shapes for pair in zip(roles[name], shapes[name], strict=True))
     return {role: size for role, size in pairs if role is not None}
 
 

@@ -13,8 +13,9 @@ from jax.sharding import AbstractMesh
 from jaxloss._inputs.stored import cast_before_gathered, sent_as
 from jaxloss._inputs.table import TABLE, Per, described, kind_of
 from jaxloss._layout.observed import TracedHead
+from jaxloss._layout.padding import of_one_width
 from jaxloss._layout.shards import Shards
-from jaxloss._layout.split import CLASSES, Roles, Split, roles_per
+from jaxloss._layout.split import CLASSES, Roles, Split, roles_of, roles_per
 from jaxloss_kernels.operands import from_column
 from jaxloss_kernels.source import Arrays
 from jaxloss_kernels.tiles import Row
@@ -83,6 +84,7 @@ def on_each_device(
         return _map_named(summed, function(own, row, *rest))
 
     sent = {name: x.astype(sent_as(name, x, head.operand_type)) for name, x in arrays.items()}
+    sent = of_one_width(sent, roles_of(sent, head.transposed)) if split(CLASSES) else sent
     operands = cast_before_gathered(sent), row, *rest
     with jax.sharding.use_abstract_mesh(mesh):
         results = jax.shard_map(

@@ -197,3 +197,10 @@ def test_a_small_loss_with_labels_keeps_its_relative_accuracy():
     expected, pull = expect("distillation_loss", **inputs)
     assert_close(loss, expected, scale=0)
     assert_close(gradients["logits"][1:], pull(1.0)["logits"][1:], scale=0)
+
+
+@pytest.mark.parametrize("width", [700, 3000, 4300], ids=["under a tile", "narrower", "wider"])
+def test_a_teacher_of_another_width_over_several_tiles(width, tiled):
+    inputs = head_inputs((9,), 4200) | teacher_inputs((9,), width)
+    inputs |= {"teacher_bias": normal(4, width), "num_classes": min(width, 4200) - 1}
+    check("linear_distillation_loss", **without(inputs, "labels"))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, assert_trees_close, head_inputs, teacher_inputs
+from helpers import assert_close, assert_trees_close, head_inputs, teacher_inputs, without
 from jax import P
 from jax.sharding import AxisType
 from layouts import BOTH, PLACES, Place, make_mesh
@@ -115,6 +115,14 @@ def test_a_split_teacher_beside_a_student_that_the_mesh_does_not_divide():
     Place("explicit", specs=(("head", P()),)).check(
         "linear_distillation_loss", num_classes=18, **inputs
     )
+
+
+@pytest.mark.parametrize("how", ["explicit", "auto", "auto_unnamed"])
+def test_a_teacher_of_another_width_over_split_classes(how):
+    inputs = without(head_inputs((8,), 20) | teacher_inputs((8,), 28), "labels")
+    place = Place(how)
+    with jax.set_mesh(place.mesh):
+        place.check("linear_distillation_loss", num_classes=19, **inputs)
 
 
 def test_what_cannot_run_inside_the_calls_shard_map_is_refused():

@@ -128,3 +128,13 @@ def test_log_softmax_runs_in_place_under_donation(dtype):
     memory = jax.jit(jaxloss.log_softmax, donate_argnums=0).lower(x).compile().memory_analysis()
     assert memory.alias_size_in_bytes == x.size * x.dtype.itemsize
     assert memory.temp_size_in_bytes < x.size / 4
+
+
+@pytest.mark.parametrize("width", [32_700, 32_896])
+def test_a_teacher_of_another_width_is_not_copied(width):
+    def taken(width):
+        arguments = (1024, 256), (256, 32_768), (1024, 2048), (2048, width)
+        loss = partial(jaxloss.linear_distillation_loss, num_classes=32_700)
+        return training_bytes(loss, *map(shaped, arguments))
+
+    assert taken(width) < 1.1 * taken(32_768)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss_kernels.operands import LABELS
+from jaxloss_kernels.sizes import resized
 from jaxloss_kernels.source import Arrays, Job
 
 ALIGNED_CLASSES = 8
@@ -20,12 +21,12 @@ def aligned(classes: int) -> int:
 def pad_classes(job: Job, class_axes: dict[str, int]) -> Job:
     """The same job on an aligned number of classes. `class_axes` names the arrays to pad."""
     classes = job.arrays["head"].shape[class_axes["head"]]
-    if (extra := aligned(classes) - classes) == 0:
-        return job
     arrays, row = dict(job.arrays), dict(job.row)
     for name in sorted(class_axes.keys() & arrays.keys()):
-        widths = [(0, extra * (axis == class_axes[name])) for axis in range(arrays[name].ndim)]
-        arrays[name] = jnp.pad(arrays[name], widths)
+        axis = class_axes[name]
+        arrays[name] = resized(arrays[name], axis, aligned(arrays[name].shape[axis]))
+    if (extra := aligned(classes) - classes) == 0:
+        return job._replace(arrays=arrays)
     row["num_classes"] = jnp.minimum(row.get("num_classes", classes), jnp.int32(classes))
     for name in filter(row.__contains__, LABELS):
         # A label among a later device's classes must stay beyond this one's.

@@ -13,6 +13,7 @@ from jaxloss_kernels import columns
 from jaxloss_kernels.bits import slice_along
 from jaxloss_kernels.head.float16 import against_gains
 from jaxloss_kernels.operands import LABELS, from_column
+from jaxloss_kernels.sizes import resized
 from jaxloss_kernels.tiles import Row, accumulator_type
 
 Axes = tuple[int, ...]
@@ -57,12 +58,21 @@ def scan_tiles[Carry](
     return lax.scan(at_index, carry, jnp.arange(-(-classes // size), dtype=jnp.int32), reverse=True)
 
 
+def _window(logits: Array, start: Array | int, size: int) -> Array:
+    """Columns that lie past the last are zeros."""
+    if isinstance(start, int):
+        return resized(logits, logits.ndim - 1, size)
+    padded = resized(logits, logits.ndim - 1, logits.shape[-1] + size)
+    return lax.dynamic_slice_in_dim(padded, start, size, -1)
+
+
 @dataclass(frozen=True)
 class Projection:
     """`hidden @ head + bias`, accumulated and returned in `dtype`."""
 
     head: Array
     bias: Array | None
+    classes: int  # of the call. A teacher may have more or fewer, which are then padding
     transposed: bool
     precision: lax.PrecisionLike
     dtype: DTypeLike
@@ -71,10 +81,6 @@ class Projection:
     @property
     def class_axis(self) -> int:
         return 0 if self.transposed else 1
-
-    @property
-    def classes(self) -> int:
-        return self.head.shape[self.class_axis]
 
     def operand_type(self, hidden: Array) -> DTypeLike:
         return common_type(hidden, self.head)
@@ -97,14 +103,26 @@ class Projection:
         column = lax.broadcasted_iota(jnp.int32, head.shape, self.class_axis)
         return jnp.where(column < row["num_classes"], head, 0)
 
+    def _product(self, hidden: Array, tile: ClassTile) -> Array:
+        head = self._head_tile(tile)
+        logits = self._matmul(hidden, (hidden.ndim - 1,), head, (1 - self.class_axis,))
+        if self.bias is None:
+            return logits
+        bias = slice_along(self.bias, tile.start, tile.size, 0).astype(self.dtype)
+        return logits + lax.broadcast_to_rank(bias, logits.ndim)
+
     @jax.named_scope("head_logits")
     def logits(self, hidden: Array, tile: ClassTile, exclude: Array | None = None) -> Array:
-        logits = self._matmul(
-            hidden, (hidden.ndim - 1,), self._head_tile(tile), (1 - self.class_axis,)
-        )
-        if self.bias is not None:
-            bias = slice_along(self.bias, tile.start, tile.size, 0).astype(self.dtype)
-            logits += lax.broadcast_to_rank(bias, logits.ndim)
+        width = self.head.shape[self.class_axis]
+        if tile.size == self.classes or tile.size > width:
+            logits = _window(
+                self._product(hidden, ClassTile(0, 0, width, None)), tile.start, tile.size
+            )
+        elif width < self.classes:
+            own = tile._replace(start=jnp.minimum(tile.start, width - tile.size))
+            logits = _window(self._product(hidden, own), tile.start - own.start, tile.size)
+        else:
+            logits = self._product(hidden, tile)
         if exclude is not None:
             logits = columns.written(logits, exclude, -jnp.inf)
         if tile.overlap is None:

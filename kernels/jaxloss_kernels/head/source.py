@@ -70,15 +70,16 @@ class Head:
 
     def _set_up(self, job: Job, work: Work = "gradients") -> Setup:
         arrays, on_cpu = job.arrays, job.engine.backend.on_cpu
-        dtype = self.prepared(arrays)[1].dtype
+        logits = self.prepared(arrays)[1]
         prefixes = {name: prefix for name, prefix in PREFIXES.items() if f"{prefix}head" in arrays}
         projections = {
             name: Projection(
                 head=self._operand(arrays[f"{prefix}head"]),
                 bias=arrays.get(f"{prefix}bias"),
+                classes=logits.shape[-1],
                 transposed=f"{prefix}head" in self.transposed,
                 precision=self.precision,
-                dtype=dtype,
+                dtype=logits.dtype,
                 fenced=on_cpu,
             )
             for name, prefix in prefixes.items()
