@@ -20,7 +20,14 @@ from benchmarks import cases, report, times
 from benchmarks.counts import command as counts
 from benchmarks.race import race
 
-SUITES = ("targets", "sweep", "scaling", "jobs", "drawn")
+SUITES = ("targets", "sweep", "scaling", "jobs", "drawn", "steps")
+# XLA maps large buffers afresh in each call. With these, glibc keeps them as other allocators do.
+KEEPING_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "20000000000",
+    "MALLOC_ARENA_MAX": "1",
+}
+KEEPS_MEMORY = KEEPING_MEMORY.items() <= os.environ.items()
 
 
 def setting() -> str:
@@ -31,7 +38,8 @@ def setting() -> str:
             return f"{package} missing"
 
     packages = ", ".join(map(described, ("jax", "optax", "tokamax", "torch")))
-    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; {packages}"
+    allocator = "freed memory kept" if KEEPS_MEMORY else "default allocator"
+    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {allocator}; {packages}"
 
 
 def main() -> None:
@@ -43,7 +51,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the drawn shapes")
     parser.add_argument("--draws", type=int, default=12, help="how many shapes to draw")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
+    parser.add_argument("--keep-memory", action="store_true", help="have glibc reuse freed memory")
     arguments = parser.parse_args()
+    if arguments.keep_memory and not KEEPS_MEMORY:  # glibc reads them as a process starts
+        os.execve(sys.executable, sys.orig_argv, os.environ | KEEPING_MEMORY)
     jax.config.update("jax_num_cpu_devices", 2)  # for the sharded cases
     logging.getLogger("absl").setLevel(logging.ERROR)  # tokamax warns at every new shape
     if "tokamax" not in arguments.skip:
@@ -57,6 +68,7 @@ def main() -> None:
         "scaling": cases.scaling(),
         "jobs": cases.jobs(),
         "drawn": cases.drawn(arguments.seed, arguments.draws),
+        "steps": cases.steps(arguments.seed, arguments.draws),
     }
     chosen = [c for s in arguments.suite for c in suites[s] if re.search(arguments.match, str(c))]
     if not chosen:

@@ -33,6 +33,7 @@ JOBS = (
     "row_temperatures",
     "chunk_size",
 )
+STEPS = ("classifier", "masked_classifier", "policy", "attention", "language_model")
 JOBS_GOAL = 2  # the geometric mean of the speedups
 PLAIN_HEAD, LOG_SOFTMAX_TOP_K = "the plain head", "top_k of log_softmax"
 
@@ -156,3 +157,19 @@ def drawn(seed: int, count: int) -> Iterator[Case]:
         else:
             classes = size(10, 150000)
             yield Case(workload, (max(size(10**5, 3 * 10**7) // classes, 2), classes), dtype)
+
+
+def steps(seed: int, count: int) -> Iterator[Case]:
+    """Whole steps of shapes that nobody tuned for. Each kind takes its turn."""
+    draw = random.Random(seed)
+    size = partial(drawn_size, draw)
+    for index in range(count):
+        workload, dtype = STEPS[index % len(STEPS)], draw.choice((F32, BF16))
+        logits = size(3 * 10**5, 3 * 10**7)
+        if workload == "attention":
+            length = size(32, 2048)
+            yield Case(workload, (max(logits // (4 * length**2), 1), 4, length, 64), dtype)
+        else:
+            classes = size(2, 2**18)
+            rows = min(max(logits // classes, 16), 2**17)
+            yield Case(workload, (rows, size(16, 256), classes), dtype)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks import calls, jobs, workloads
+from benchmarks import calls, jobs, steps, workloads
 from benchmarks.calls import Ready
-from benchmarks.cases import JOBS, PLAIN_HEAD, Case
+from benchmarks.cases import JOBS, PLAIN_HEAD, STEPS, Case
 from jaxloss.selfcheck.timing import take_turns
 from jaxloss.selfcheck.tolerances import TOLERANCES
 
@@ -44,7 +44,7 @@ def _entrants(
     entrants = {
         name: lambda name=name: calls.prepare(case, workload, name) for name in workload.contenders
     }
-    if case.memory_share is None and case.workload not in JOBS:
+    if case.memory_share is None and case.workload not in JOBS + STEPS:
         entrants["floor"] = lambda: calls.floor(case, workload)
         comparable = case.mode not in ("vmap", "sharded") and jax.default_backend() == "cpu"
         if HAS_TORCH and comparable and "torch" not in skip:
@@ -55,7 +55,8 @@ def _entrants(
 
 
 def race(case: Case, rounds: int, skip: Collection[str] = ()) -> Result:
-    workload = (jobs if case.workload in JOBS else workloads).build(case)
+    suite = jobs if case.workload in JOBS else steps if case.workload in STEPS else workloads
+    workload = suite.build(case)
     entrants, runs = _entrants(case, workload, skip), case.memory_share is None
     ready, failures = {"jaxloss": entrants.pop("jaxloss")()}, {}
     ours = workload.comparable(ready["jaxloss"].call()) if runs else None

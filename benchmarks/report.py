@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 from benchmarks import markdown
-from benchmarks.cases import JOBS, JOBS_GOAL
+from benchmarks.cases import JOBS, JOBS_GOAL, STEPS
 from benchmarks.race import Result
 
 COLUMNS = (
@@ -125,17 +125,19 @@ def _over_jobs(results: list[Result]) -> Iterator[str]:
 
 def summary(results: list[Result]) -> str:
     lines = list(_over_jobs(results))
-    with_gradient = [x for x in results if x.case.has_gradient and x.case.workload not in JOBS]
-    for title, peer in (
-        ("the fastest JAX peer", fastest_jax_peer),
-        ("torch.compile", lambda _: "torch.compile"),
+    whole = [x for x in results if x.case.workload in STEPS]
+    alone = [x for x in results if x.case.has_gradient and x.case.workload not in JOBS + STEPS]
+    for title, among, peer in (
+        ("Whole steps against the plain formula", whole, fastest_jax_peer),
+        ("Value and gradient against the fastest JAX peer", alone, fastest_jax_peer),
+        ("Value and gradient against torch.compile", alone, lambda _: "torch.compile"),
     ):
-        found = [(r, str(x.case)) for x in with_gradient if (r := ratio(x, peer(x))) is not None]
+        found = [(r, str(x.case)) for x in among if (r := ratio(x, peer(x))) is not None]
         if found:
             mean, (worst, where) = statistics.geometric_mean(r for r, _ in found), min(found)
             behind = sum(r < 0.95 for r, _ in found)
             lines.append(
-                f"- Value and gradient against {title}: geometric mean {mean:.2f}x over "
+                f"- {title}: geometric mean {mean:.2f}x over "
                 f"{len(found)} cases, {behind} below 0.95x, the lowest {worst:.2f}x ({where})."
             )
     compiles = [
