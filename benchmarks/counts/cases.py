@@ -68,7 +68,9 @@ def targets() -> Iterator[Case]:
         yield on_logits("cross_entropy", shape, F32, 1, Target("moved", 0.8))
     with_kernel = Target("moved", 0.85, default_on=H100)
     yield on_hidden("fused head", (12288, 1024, 65536), BF16, NO_MORE_BYTES, with_kernel)
-    yield on_hidden("fused head", (65536, 2048, 40), BF16, Target("moved", 1.02))
+    yield on_hidden(
+        "fused head", (65536, 2048, 40), BF16, NO_MORE_BYTES, Target("temporaries", 1.1)
+    )
 
 
 def small() -> Iterator[Case]:

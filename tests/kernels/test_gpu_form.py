@@ -56,7 +56,9 @@ def test_softmaxes(name, dtype, shape):
     assert_close(getattr(jaxloss, name)(x.T, 0, where.T).T, value)
 
 
-def test_a_narrow_head_is_not_cut_into_chunks_that_launches_would_bound():
+def test_a_narrow_head_is_not_cut_into_chunks_that_launches_would_bound(monkeypatch):
+    # The branch for states that are not finite has a loop of its own.
+    monkeypatch.setattr("jaxloss_kernels.head.narrow.FEWEST_STATES_TO_BRANCH", 2**30)
     operands = shaped((65_536, 90)), shaped((90, 179)), shaped((65_536,), np.int32)
     step = jax.jit(jax.grad(jaxloss.linear_cross_entropy, (0, 1)))
     assert "stablehlo.while" not in step.lower(*operands).as_text()

@@ -4,7 +4,6 @@ Its cost is that of reading the hidden states. So its logits are one tile, no ro
 states are copied only if they hold something that must be kept out.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -13,16 +12,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss_kernels.arithmetic.objective import Measured
+from jaxloss_kernels.bits import slice_along
 from jaxloss_kernels.branching import everywhere, rarely
 from jaxloss_kernels.head.chunks import only_rows
-from jaxloss_kernels.head.projection import ClassTile, common_type
+from jaxloss_kernels.head.projection import ClassTile, common_type, scan_tiles
 from jaxloss_kernels.head.sweep import Setup, Sweep
 from jaxloss_kernels.source import Arrays, Names, Seeds
+from jaxloss_kernels.varying import zeros_of
 
 # Beyond this, the logits' bytes hide those of the hidden states.
 MOST_CLASSES_PER_FEATURE = 8
 # A branch waits for the device, which takes about as long as copying this many numbers.
 FEWEST_STATES_TO_BRANCH = 2**22
+BLOCKS = 64
 
 
 def fits(setup: Setup) -> bool:
@@ -37,25 +39,45 @@ def fits(setup: Setup) -> bool:
 def at_once(setup: Setup, seeds: Seeds, wanted: Names) -> tuple[Measured, Arrays]:
     """What `chunks_outside` gives."""
     sweep, student, states = Sweep(setup, setup.hidden), setup.student, setup.hidden["logits"]
-    tile = ClassTile(0, 0, student.classes, None)
+    tile, features = ClassTile(0, 0, student.classes, None), states.shape[-1]
     measured, row, live, written = sweep.measure_ahead(setup.job.row, seeds)
     found = sweep.parts(states, tile, row, wanted - {"hidden", "head"}, written)
     gradient = found.pop("logits")
 
-    def matmuls(kept: Callable[[Array], Array]) -> Arrays:
-        of_head = student.gradients(kept(states), tile, row, gradient, wanted & {"head"})
-        # Nothing is added to the states' gradient, so no float32 copy of it need exist.
-        in_own_type = replace(student, dtype=common_type(setup.job.arrays["hidden"], gradient))
-        of_states = in_own_type.gradients(states, tile, row, gradient, wanted & {"hidden"})
-        return of_head | jax.tree.map(kept, of_states)
+    def of_head(states: Array) -> Arrays:
+        return student.gradients(states, tile, row, gradient, wanted & {"head"})
 
-    guarded = partial(matmuls, partial(only_rows, live))
+    def of_states() -> Arrays:
+        # Nothing is added to this gradient, so no float32 copy of it need exist.
+        in_own_type = replace(student, dtype=common_type(setup.job.arrays["hidden"], gradient))
+        return in_own_type.gradients(states, tile, row, gradient, wanted & {"hidden"})
+
+    def guarded(size: int) -> Arrays:
+        """The states are cleaned `size` features at a time, which takes little room."""
+
+        def add_block(total: Arrays, block: ClassTile) -> tuple[Arrays, None]:
+            part = of_head(only_rows(live, slice_along(states, block.start, block.size, -1)))
+            update = partial(
+                lax.dynamic_update_slice_in_dim,
+                start_index=block.start,
+                axis=1 - student.class_axis,
+            )
+            return jax.tree.map(update, total, part), None
+
+        empty = jax.tree.map(zeros_of, jax.eval_shape(of_head, states))
+        heads, _ = scan_tiles(add_block, empty, features, size)
+        return heads | jax.tree.map(partial(only_rows, live), of_states())
+
     if jax.export.is_symbolic_dim(states.size) or states.size < FEWEST_STATES_TO_BRANCH:
-        products = guarded()
+        products = guarded(features)
     else:
         # One class's logits meet every number of the states, and one row's those of the head.
         logits = sweep.logits(tile, row)["logits"]
         edges = logits[..., 0], logits[(0,) * (logits.ndim - 1)]
         sound = everywhere(jnp.isfinite(edges[0]).all() & jnp.isfinite(edges[1]).all())
-        products = lax.cond(sound, partial(matmuls, lambda x: x), rarely(guarded))
+        products = lax.cond(
+            sound,
+            lambda: of_head(states) | of_states(),
+            rarely(partial(guarded, -(-features // BLOCKS))),
+        )
     return measured, found | {name: x.astype(student.dtype) for name, x in products.items()}
