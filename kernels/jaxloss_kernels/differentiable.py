@@ -35,6 +35,7 @@ DIFFERENTIABLE = Math(
     # A maximum would halve the slope at the lowest finite number.
     finite=with_slope_one(Math().finite),
     exponent=_exponent,
+    at_peak=jnp.multiply,
     times=product,
     product=product,
 )

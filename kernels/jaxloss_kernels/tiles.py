@@ -54,6 +54,8 @@ class Math(NamedTuple):
     at_least: Callable[[Any, Any], Array] = lambda a, b: _indicator(a >= b, a - b)
     # Finite values, with 0 in the label's column.
     off_label: Callable[["Tile", Array], Array] = lambda tile, x: jnp.where(tile.is_label, 0.0, x)
+    # Exponentials times a mask of the maxima, where they are 1. Only a derivative needs them.
+    at_peak: Callable[[Array, Array], Array] = lambda exponential, mask: mask
     # Raises -inf to the lowest finite number.
     finite: Callable[[Array], Array] = _finite
     # A finite number with the same exponential.

@@ -111,10 +111,9 @@ def exponential_terms(tile: Tile, x: Array, shift: Array, exponential: Array, le
         return {"rest": tile.math.off_label(tile, exponential)}
     if lead is None:
         return {"rest": exponential}
-    # Multiplying by the exponential, which is 1 there, keeps the count differentiable.
     return {
         "rest": exponential * tile.math.greater(shift, x),
-        "ties": exponential * tile.math.at_least(x, shift),
+        "ties": tile.math.at_peak(exponential, tile.math.at_least(x, shift)),
     }
 
 
