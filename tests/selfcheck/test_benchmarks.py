@@ -1,8 +1,11 @@
 """The benchmark command's plumbing. No time is asserted."""
 
+import jax
+import jax.numpy as jnp
 import pytest
 
-from benchmarks import cases, race, report, workloads
+import jaxloss
+from benchmarks import cases, race, report, times, workloads
 
 TINY = [
     *(cases.Case(name, (6, 9), "float32") for name in cases.ROW_WORKLOADS),
@@ -65,3 +68,18 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
 
 def test_a_seed_decides_the_drawn_shapes():
     assert list(cases.drawn(1, 5)) == list(cases.drawn(1, 5)) != list(cases.drawn(2, 5))
+
+
+def test_every_whole_step_agrees_with_optax():
+    tiny = [cases.Case(name, (6, 4, 9), "float32") for name in cases.STEPS]
+    results = [race.race(case, rounds=1, skip=["torch", "tokamax", "floor"]) for case in tiny]
+    assert not any(result.failures for result in results)
+    assert f"over {len(tiny)} " in report.summary(results)
+
+
+def test_the_times_command_checks_the_programs_that_it_races():
+    logits = lambda: [jnp.arange(12.0).reshape(3, 4)]  # noqa: E731
+    functions = {"own": jaxloss.log_softmax, "same": jax.nn.log_softmax, "other": jax.nn.softmax}
+    ((_, _, _, others),) = times.run([times.race_of("tiny", logits, functions, 1)], rounds=1)
+    assert "other DIFFERS" in others
+    assert "same DIFFERS" not in others
