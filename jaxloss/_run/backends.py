@@ -103,7 +103,8 @@ class Dispatch:
 
     def _xla(self, platform: str | None) -> Backend:
         if platform == "cpu":
-            return CpuBackend(self.axis, whole_rows=not self.tiled and not self.shards.classes)
+            whole_rows = not self.tiled and not self.shards.classes
+            return CpuBackend(self.axis, whole_rows=whole_rows, automatic=self.shards.automatic)
         return FusingBackend(self.axis) if platform == "cuda" else XlaBackend(self.axis)
 
     def _backend(self, program: Program) -> Backend:

@@ -54,6 +54,8 @@ class Math(NamedTuple):
     at_least: Callable[[Any, Any], Array] = lambda a, b: _indicator(a >= b, a - b)
     # Finite values, with 0 in the label's column.
     off_label: Callable[["Tile", Array], Array] = lambda tile, x: jnp.where(tile.is_label, 0.0, x)
+    # Values in the rows whose flag is not 0, and 0 in the others.
+    flagged: Callable[["Tile", Array, Array], Array] = lambda _, flag, x: jnp.where(flag != 0, x, 0)
     # Exponentials times a mask of the maxima, where they are 1. Only a derivative needs them.
     at_peak: Callable[[Array, Array], Array] = lambda exponential, mask: mask
     # Raises -inf to the lowest finite number.

@@ -286,9 +286,8 @@ class CrossEntropy:
 
     def gradient(self, tile: Tile) -> Array:
         x = logits(tile)
-        return jnp.where(
-            tile.row["live"] != 0, unscale(self._scaled_gradient(tile, x), x, tile), 0.0
-        )
+        gradient = unscale(self._scaled_gradient(tile, x), x, tile)
+        return tile.math.flagged(tile, tile.row["live"], gradient)
 
     def option_terms(self, tile: Tile) -> Sums:
         row, math, x = tile.row, tile.math, logits(tile)

@@ -145,7 +145,7 @@ class Divergence:
 
     def gradient(self, tile: Tile) -> Array:
         gradient = unscale(self._scaled_gradient(tile, "logits"), logits(tile), tile)
-        return jnp.where(tile.row["scale"] != 0, gradient, 0.0)
+        return tile.math.flagged(tile, tile.row["scale"], gradient)
 
     def option_terms(self, tile: Tile) -> Sums:
         def of_side(name: str) -> Sums:

@@ -3,7 +3,8 @@
 XLA's CPU compiler runs a reduction in one vectorised pass only if all that feeds it is arithmetic,
 with no comparison or select, and nothing in it is shared with another reduction. Otherwise it
 writes the terms out in float32 first, which is several times slower. So here comparisons are
-spelled as arithmetic, and each reduction is given a private view of its inputs.
+spelled as arithmetic, and each reduction is given a private view of its inputs. Where it is
+quicker, a fold's sums share one loop instead (see `joint`).
 """
 
 import zlib
@@ -18,7 +19,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss_kernels.branching import everywhere
-from jaxloss_kernels.cpu.math import exp_for_bfloat16, to_bfloat16, without_selects
+from jaxloss_kernels.cpu import joint
+from jaxloss_kernels.cpu.math import (
+    exp_for_bfloat16,
+    flagged_by_column,
+    to_bfloat16,
+    without_selects,
+)
 from jaxloss_kernels.operands import Wide, logits_of, presence, without_mask
 from jaxloss_kernels.tiles import (
     Fold,
@@ -41,6 +48,10 @@ WIDEST_ROW, WINDOW = 32768, 2048
 MOST_CLASSES = 2**24
 # From this size on, a pass that a shortcut saves outweighs checking that it held.
 FEWEST_FOR_SHORTCUTS = 2**16
+# A write of no more classes is unrolled, and then vectorised across rows if it has no branch.
+UNROLLED_WRITE = 32
+# Beyond this size, the partial sums of a joint loop cost more in fresh memory than it saves.
+MOST_JOINT_LOGITS = 2**23
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,7 @@ class CpuBackend(XlaBackend):
     """Gives the same results as `XlaBackend`."""
 
     whole_rows: bool = False  # whether the operands hold all classes, as shortcuts need
+    automatic: bool = False  # whether the compiler may have split them, in unknown ways
 
     on_cpu = True
 
@@ -59,7 +71,12 @@ class CpuBackend(XlaBackend):
         logits = operands.wide["logits"]
         if _is_small(logits) or logits.shape[-1] > MOST_CLASSES:
             return super().fold(fold, operands)
-        operands = self._masked_once(oriented(operands, self.axis))
+        operands = oriented(operands, self.axis)
+        if logits.shape[-1] <= joint.MOST_TERMS:
+            tile = whole_tile(operands, Math(), self.axis)
+            shift = None if fold.peak is None else fold.peak(tile).max(self.axis)
+            return Summary(shift, joint.over_few_classes(fold, operands, shift, self.axis))
+        operands = self._masked_once(operands)
         if fold.shortcut is None or not self.whole_rows or logits.size < FEWEST_FOR_SHORTCUTS:
             return self._reduce(fold, operands)
         terms, holds, stand_in = fold.shortcut
@@ -73,10 +90,13 @@ class CpuBackend(XlaBackend):
             return super().write(write, operands)
         # Keeps per-row arithmetic from being redone for every element.
         operands = operands._replace(row=lax.optimization_barrier(operands.row))
+        math = Math(flagged=flagged_by_column) if logits.shape[-1] <= UNROLLED_WRITE else Math()
         if write.dtype != jnp.bfloat16 or logits.dtype == jnp.float64:
-            return super().write(write, operands)
-        tile = self.tile(operands, Math(exp=exp_for_bfloat16))
-        return jnp.moveaxis(to_bfloat16(write.values(tile)), self.axis, -1)
+            values = write.values(self.tile(operands, math)).astype(write.dtype)
+        else:
+            tile = self.tile(operands, math._replace(exp=exp_for_bfloat16))
+            values = to_bfloat16(write.values(tile))
+        return jnp.moveaxis(values, self.axis, -1)
 
     def fold_and_write(
         self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
@@ -128,10 +148,15 @@ class CpuBackend(XlaBackend):
             return fold.terms(tile, seen), tile.math.constant(0)
 
         first, sums = terms(0), {}
+        if len(first[0]) > 1 and self._may_slice(operands.wide["logits"]):
+            return Summary(shift, joint.over_slices(fold, operands, shift))
         for index, name in enumerate(first[0]):
             own, zero = terms(index) if index else first
             sums[name] = self._over_classes(own[name], lax.add, 0.0) + zero
         return Summary(shift, sums)
+
+    def _may_slice(self, logits: Array) -> bool:
+        return self.axis == -1 and logits.size <= MOST_JOINT_LOGITS and not self.automatic
 
     def _private_view(
         self, operands: Operands, shift: Array | None, owner: str

@@ -67,3 +67,9 @@ def to_bfloat16(x: Array) -> Array:
     # A NaN with all its low bits set would carry into the sign.
     bits = jnp.where(x == x, lax.bitcast_convert_type(x, jnp.uint32), _NAN_BITS)
     return lax.bitcast_convert_type(((bits + 0x8000) >> 16).astype(jnp.uint16), jnp.bfloat16)
+
+
+def flagged_by_column(tile: Tile, flag: Array, x: Array) -> Array:
+    """A select that is the same all along a short row becomes a branch, which is not vectorised."""
+    bits = lax.bitcast_convert_type(jnp.abs(flag), f"int{8 * flag.itemsize}")
+    return jnp.where(tile.column.astype(bits.dtype) < bits, x, 0)
