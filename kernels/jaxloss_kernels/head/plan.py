@@ -10,7 +10,10 @@ from jaxloss_kernels.sizes import even_parts
 # A float32 tile of this size stays in a CPU's last-level cache between the passes over it.
 CPU_ROWS, CPU_CLASSES = 1024, 2048
 # A chunk with no more logits than this stays there whole, and needs no tiles.
-CPU_CACHED_LOGITS = 2**22
+CPU_CACHED_LOGITS = 2**23
+CPU_FEWEST_ROWS = 128
+# With no more numbers in a narrow head, a chunk's matmuls do not pay for moving its rows.
+CPU_SMALL_HEAD = 2**14
 # The most classes in a tile that is searched for its top k, and the fewest logits.
 CPU_SEARCHED_CLASSES, CPU_SEARCHED_LOGITS = 65536, 2**19
 # With a hidden state of fewer bytes, making logits again is quicker than storing them.
@@ -45,10 +48,17 @@ class TilePlan(NamedTuple):
     keep: bool  # whether a chunk's logits are kept for its later passes, or made again
 
 
-def plan_for_cpu(rows: int, state_bytes: int, classes: int, strategy: str, work: Work) -> TilePlan:
-    """`state_bytes` is the size of one hidden state."""
-    keep, frozen = strategy != "memory", work == "frozen head"
+def plan_for_cpu(
+    rows: int, features: int, itemsize: int, classes: int, strategy: str, work: Work
+) -> TilePlan:
+    """`itemsize` is that of the matmuls' operands."""
+    keep, frozen, state_bytes = strategy != "memory", work == "frozen head", features * itemsize
+    if keep and is_narrow(features, classes) and features * classes <= CPU_SMALL_HEAD:
+        return TilePlan(rows, classes, keep=True)
     chunk = min(CPU_ROWS, max(-(-rows // FEWEST_CHUNKS), SMALLEST_CHUNK))
+    if (fitting := CPU_CACHED_LOGITS // classes // 16 * 16) >= max(2 * features, CPU_FEWEST_ROWS):
+        # A thin head is cheap to read again, so smaller chunks beat tiles.
+        chunk = min(chunk, fitting)
     # Tiles decide the order of a row's sum, so they must not depend on what is trained.
     cached = keep and even_parts(rows, chunk, 16) * classes <= CPU_CACHED_LOGITS
     if frozen and not cached:

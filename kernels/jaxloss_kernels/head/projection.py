@@ -7,16 +7,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 from jax.typing import DTypeLike
 
 from jaxloss_kernels import columns
 from jaxloss_kernels.bits import slice_along
+from jaxloss_kernels.cpu import host
 from jaxloss_kernels.head.float16 import against_gains
 from jaxloss_kernels.operands import LABELS, from_column
 from jaxloss_kernels.sizes import resized
 from jaxloss_kernels.tiles import Row, accumulator_type
 
 Axes = tuple[int, ...]
+
+MOST_WIDENED = 2**24  # numbers in an operand, whose float32 copy must stay small
 
 
 def common_type(first: Array, second: Array) -> DTypeLike:
@@ -58,6 +62,11 @@ def scan_tiles[Carry](
     return lax.scan(at_index, carry, jnp.arange(-(-classes // size), dtype=jnp.int32), reverse=True)
 
 
+def _pays_to_widen(*operands: Array) -> bool:
+    small = all(not is_symbolic_dim(x.size) and x.size <= MOST_WIDENED for x in operands)
+    return small and host.emulates_bfloat16()
+
+
 def _window(logits: Array, start: Array | int, size: int) -> Array:
     """Columns that lie past the last are zeros."""
     if isinstance(start, int):
@@ -77,6 +86,7 @@ class Projection:
     precision: lax.PrecisionLike
     dtype: DTypeLike
     fenced: bool  # on a CPU, a matmul fused with its neighbours loses its fast kernel
+    block: int | None = None  # the most rows that one matmul may add up
 
     @property
     def class_axis(self) -> int:
@@ -89,9 +99,23 @@ class Projection:
         # Axes are named rather than moved: transposing bfloat16 widens it on a CPU.
         fence = lax.optimization_barrier if self.fenced else lambda x: x
         common = common_type(left, right)
+        if self.fenced and common == jnp.bfloat16 and _pays_to_widen(left, right):
+            common = jnp.float32  # the products are the same
         left, right = fence((left.astype(common), right.astype(common)))
         axes = ((left_axes, right_axes), ((), ()))
         return fence(lax.dot_general(left, right, axes, self.precision, self.dtype))
+
+    def _over_rows(self, left: Array, right: Array) -> Array:
+        """A CPU's matmul adds its terms in turn, so a long sum is more accurate in blocks."""
+        rows = tuple(range(left.ndim - 1))
+        if self.block is None or len(left) <= self.block:
+            return self._matmul(left, rows, right, rows)
+        even = len(left) - len(left) % self.block
+        blocks = (
+            x[:even].reshape(even // self.block, self.block, x.shape[1]) for x in (left, right)
+        )
+        total = jax.vmap(self._over_rows)(*blocks).sum(0)
+        return total if even == len(left) else total + self._over_rows(left[even:], right[even:])
 
     def _head_tile(self, tile: ClassTile) -> Array:
         return slice_along(self.head, tile.start, tile.size, self.class_axis)
@@ -152,7 +176,7 @@ class Projection:
         if "head" in wanted:
             hidden, common = (hidden, None) if gain is None else against_gains(hidden, gain)
             left, right = (gradient, hidden) if self.transposed else (hidden, gradient)
-            parts["head"] = unscaled(self._matmul(left, rows, right, rows), common)
+            parts["head"] = unscaled(self._over_rows(left, right), common)
         if "bias" in wanted:
             parts["bias"] = unscaled(gradient.astype(self.dtype), gain).sum(rows)
         return parts

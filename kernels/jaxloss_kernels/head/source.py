@@ -13,6 +13,7 @@ from jaxloss_kernels.arithmetic.objective import Measured
 from jaxloss_kernels.head import ahead, backward, forward, narrow, top_k
 from jaxloss_kernels.head.alignment import aligned, cropped, pad_classes
 from jaxloss_kernels.head.plan import (
+    CPU_ROWS,
     SMALLEST_CHUNK,
     Work,
     chunk_of,
@@ -81,6 +82,7 @@ class Head:
                 precision=self.precision,
                 dtype=logits.dtype,
                 fenced=on_cpu,
+                block=CPU_ROWS if on_cpu and not self._one_chunk(job) else None,
             )
             for name, prefix in prefixes.items()
         }
@@ -90,11 +92,13 @@ class Head:
         rows, hidden = job.row["counted"].size, arrays["hidden"].shape[-1]
         whole, student = self._one_chunk(job), projections["logits"]
         planned, strategy = (SMALLEST_CHUNK, "memory") if whole else (rows, self.strategy)
+        if strategy == "auto" and "teacher" in projections:
+            strategy = "speed"  # a divergence passes over both logits three times
         if on_cpu and work == "top k":
             plan = plan_for_cpu_search(planned, student.classes)
         elif on_cpu:
-            state_bytes = hidden * jnp.dtype(student.operand_type(states["logits"])).itemsize
-            plan = plan_for_cpu(planned, state_bytes, student.classes, strategy, work)
+            itemsize = jnp.dtype(student.operand_type(states["logits"])).itemsize
+            plan = plan_for_cpu(planned, hidden, itemsize, student.classes, strategy, work)
         else:
             plan = plan_for_accelerator(planned, hidden, student.classes, strategy, work)
         if self.chunk_size is not None:

@@ -1,0 +1,61 @@
+"""The CPU back end picks its loops by a row's width and by the chip. All give the same results."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import IGNORED, check, dense_targets, head_inputs, logits_inputs, uniform
+from programs import shaped, temporary_bytes
+
+import jaxloss
+
+# One loop; slices with no, one and many columns left over; slices that are summed in a second pass.
+each_width = pytest.mark.parametrize("classes", [2, 16, 17, 32, 95, 1003])
+ROWS = 2200
+
+
+@each_width
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_smoothing_beside_padding_and_dropped_rows(classes, dtype):
+    inputs = logits_inputs((ROWS,), classes, dtype, ignored=0.2)
+    inputs["labels"] = np.minimum(inputs["labels"], classes - 2)
+    inputs["logits"][inputs["labels"] == IGNORED] = np.nan
+    inputs["logits"][:, -1] = np.nan
+    check("cross_entropy", label_smoothing=0.1, num_classes=classes - 1, reduction="none", **inputs)
+
+
+@each_width
+def test_dense_targets_with_tied_and_absent_classes(classes):
+    logits, targets = logits_inputs((ROWS,), classes)["logits"], dense_targets(1, (ROWS, classes))
+    logits[::3, [0, -1]] = 20
+    logits[1::3, -1], targets[1::3, -1] = -np.inf, 0
+    temperature = uniform(2, (ROWS,))
+    check("cross_entropy", logits=logits, labels=targets, temperature=temperature, reduction="none")
+
+
+@each_width
+def test_a_tiny_log_probability_in_any_column(classes):
+    logits, rows = logits_inputs((ROWS,), classes)["logits"].clip(-3, 3), np.arange(ROWS)
+    logits[rows, rows % classes] = 30
+    others = np.where(logits == 30, 0, np.exp(np.float64(logits) - 30)).sum(-1)
+    found = jaxloss.log_softmax(logits)[rows, rows % classes]
+    np.testing.assert_allclose(found, -others, rtol=1e-5)
+
+
+@pytest.mark.parametrize("emulates", [False, True])
+def test_a_bfloat16_head_is_multiplied_in_the_type_that_the_chip_prefers(emulates, monkeypatch):
+    monkeypatch.setattr("jaxloss_kernels.cpu.host.emulates_bfloat16", lambda: emulates)
+    jax.clear_caches()
+    inputs = head_inputs((70,), 300, jnp.bfloat16, ignored=0.2)
+    check("linear_cross_entropy", **inputs)
+    lines = jax.jit(jaxloss.linear_cross_entropy).lower(**inputs).as_text().splitlines()
+    assert {"xbf16>" in line for line in lines if "dot_general" in line} == {not emulates}
+    jax.clear_caches()
+
+
+def test_a_head_with_few_classes_is_not_moved_into_chunks():
+    arguments = shaped((100_000, 256), np.float32), shaped((256, 4), np.float32)
+    used = temporary_bytes(jaxloss.linear_cross_entropy, *arguments, shaped((100_000,), np.int32))
+    program = jax.jit(jaxloss.linear_cross_entropy).lower(*arguments, shaped((100_000,), np.int32))
+    assert "while" not in program.as_text()
+    assert used < 100_000 * 256
