@@ -63,7 +63,7 @@ def main() -> None:
             importlib.import_module("tokamax")
 
     suites = {
-        "targets": cases.targets(),
+        "targets": [*cases.targets(), *cases.by_allocator(KEEPS_MEMORY)],
         "sweep": cases.sweep(),
         "scaling": cases.scaling(),
         "jobs": cases.jobs(),

@@ -83,6 +83,14 @@ def targets() -> Iterator[Case]:
     yield Case("head_distillation", large, BF16, memory_share=1 / 10)
 
 
+def by_allocator(keeps_memory: bool) -> Iterator[Case]:
+    """Targets that are lower where the peer pays for no page faults."""
+    head = partial(Case, "head", dtype=BF16, yardstick="optax, rounded")
+    yield Case("smoothed", (1500, 30522), F32, speedup=2 if keeps_memory else 3)
+    yield head((4000, 96, 30522), speedup=1.5 if keeps_memory else 2.5)
+    yield head((4000, 640, 30522), ignored=0.5, speedup=2 if keeps_memory else 3)
+
+
 def sweep() -> Iterator[Case]:
     """Every workload, and every way of calling the main ones, from tiny to large."""
     for dtype in F32, BF16:

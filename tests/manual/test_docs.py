@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import inspect
 import re
 import textwrap
 from pathlib import Path
@@ -72,3 +73,14 @@ def test_docstring_examples_print_what_they_show(docstring):
     report = []
     results = doctest.DocTestRunner(verbose=False).run(docstring, out=report.append)
     assert not results.failed, "".join(report)
+
+
+FUNCTIONS = [name for name in jaxloss.__all__ if inspect.isfunction(getattr(jaxloss, name))]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_reference_gives_the_full_signature(name):
+    signature = inspect.signature(getattr(jaxloss, name))
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8").replace("\n    ", " ")
+    assert f"\n{name}{inspect.Signature(bare)}\n".replace("'", '"') in reference
