@@ -80,7 +80,7 @@ def _row_job(case: Case, function: Function, arrays: Callable[..., Arrays]) -> J
             logits = jnp.einsum(
                 "rh,rkh->rk", hidden, head.T[labels], preferred_element_type=jnp.float32
             )
-            # Its `xla` way gives float32 gradients, which must be cast before they meet others.
+            # It gives float32 gradients, which must be cast before they meet others.
             recast = (x.astype(jnp.float32).astype(x.dtype) for x in (hidden, head))
             return logits + (score_one(*recast, labels[:, 0]) - logits[:, 0])[:, None]
 
@@ -250,11 +250,9 @@ def _chunk_size(case: Case) -> Job:
         loss.defvjp(forward, lambda held, scale: tuple(x * scale.astype(x.dtype) for x in held))
         return loss(hidden, head)
 
+    # tokamax holds all the logits, which breaks the budget.
     return Job(
-        lambda *given: given,
-        partial(jaxloss.linear_cross_entropy, chunk_size=case.k),
-        unfused,
-        lambda score, *inputs: -score(*inputs).mean(),
+        lambda *given: given, partial(jaxloss.linear_cross_entropy, chunk_size=case.k), unfused
     )
 
 
@@ -318,10 +316,7 @@ def build(case: Case) -> Workload:
             job.unfused, partial(peers.head_logits, rounded=True)
         )
     if job.tokamax and workloads.HAS_TOKAMAX:
-        # Its other way holds all the logits, which breaks a budget.
-        for way in ("chunked_xla",) if case.workload == "chunk_size" else workloads.TOKAMAX_WAYS:
-            score = partial(workloads.tokamax_log_probs, way)
-            contenders[f"tokamax {way}"] = partial(job.tokamax, score)
+        contenders["tokamax"] = partial(job.tokamax, workloads.tokamax_log_probs)
     if case.yardstick:
         contenders[case.yardstick] = job.yardstick
     workload = Workload(arrays, 2, (), contenders)

@@ -16,7 +16,6 @@ from jaxloss.selfcheck.peers import CLASS_AXIS, SMOOTHING, TOP_K
 
 Function = Callable[..., Any]
 HAS_TOKAMAX = importlib.util.find_spec("tokamax") is not None
-TOKAMAX_WAYS = ("xla", "chunked_xla")
 
 
 class Workload(NamedTuple):
@@ -63,26 +62,24 @@ def _unfused(case: Case, rounded: bool) -> Function:
     }.get(case.workload, partial(peers.optax_head_loss, ignoring=case.ignored > 0, rounded=rounded))
 
 
-def _tokamax_loss(way: str, hidden: Array, head: Array, labels: Array, reduction: str) -> Array:
+def _tokamax_loss(hidden: Array, head: Array, labels: Array, reduction: str) -> Array:
     import tokamax
 
-    return tokamax.linear_softmax_cross_entropy_loss(
-        hidden, labels, head, reduction=reduction, implementation=way
-    )
+    return tokamax.linear_softmax_cross_entropy_loss(hidden, labels, head, reduction=reduction)
 
 
-def tokamax_log_probs(way: str, hidden: Array, head: Array, labels: Array) -> Array:
-    return -_tokamax_loss(way, hidden, head, labels, "none")
+def tokamax_log_probs(hidden: Array, head: Array, labels: Array) -> Array:
+    return -_tokamax_loss(hidden, head, labels, "none")
 
 
-def _tokamax(case: Case, way: str, hidden: Array, head: Array, labels: Array) -> Array:
+def _tokamax(case: Case, hidden: Array, head: Array, labels: Array) -> Array:
     if case.workload == "log_probs":
-        return tokamax_log_probs(way, hidden, head, labels)
+        return tokamax_log_probs(hidden, head, labels)
     if case.ignored:
         counted = labels >= 0
-        losses = _tokamax_loss(way, hidden, head, labels * counted, "none")
+        losses = _tokamax_loss(hidden, head, labels * counted, "none")
         return (losses * counted).sum() / counted.sum()
-    return _tokamax_loss(way, hidden, head, labels, "mean")
+    return _tokamax_loss(hidden, head, labels, "mean")
 
 
 def model(case: Case, key: Array) -> tuple[Array, Array]:
@@ -114,7 +111,7 @@ def _head_workload(case: Case, keys: Array) -> Workload:
     if case.workload == "head_distillation":
         return Workload((*student, *model(case, keys[1])), 2, (True, False) * 2, contenders)
     if HAS_TOKAMAX:
-        contenders |= {f"tokamax {way}": partial(_tokamax, case, way) for way in TOKAMAX_WAYS}
+        contenders["tokamax"] = partial(_tokamax, case)
     trained = 1 if case.workload == "frozen_head" else 2
     return Workload((*student, labels), trained, (True, False, True), contenders)
 
