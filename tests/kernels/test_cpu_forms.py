@@ -48,6 +48,8 @@ def test_a_bfloat16_head_is_multiplied_in_the_type_that_the_chip_prefers(emulate
     jax.clear_caches()
     inputs = head_inputs((70,), 300, jnp.bfloat16, ignored=0.2)
     check("linear_cross_entropy", **inputs)
+    # Widening must not undo the rounding that came before it.
+    check("linear_cross_entropy", dtype=jnp.bfloat16, **head_inputs((70,), 300))
     lines = jax.jit(jaxloss.linear_cross_entropy).lower(**inputs).as_text().splitlines()
     assert {"xbf16>" in line for line in lines if "dot_general" in line} == {not emulates}
     jax.clear_caches()
@@ -55,7 +57,6 @@ def test_a_bfloat16_head_is_multiplied_in_the_type_that_the_chip_prefers(emulate
 
 def test_a_head_with_few_classes_is_not_moved_into_chunks():
     arguments = shaped((100_000, 256), np.float32), shaped((256, 4), np.float32)
-    used = temporary_bytes(jaxloss.linear_cross_entropy, *arguments, shaped((100_000,), np.int32))
-    program = jax.jit(jaxloss.linear_cross_entropy).lower(*arguments, shaped((100_000,), np.int32))
-    assert "while" not in program.as_text()
-    assert used < 100_000 * 256
+    arguments += (shaped((100_000,), np.int32),)
+    assert "while" not in jax.jit(jaxloss.linear_cross_entropy).lower(*arguments).as_text()
+    assert temporary_bytes(jaxloss.linear_cross_entropy, *arguments) < 100_000 * 256

@@ -11,7 +11,7 @@ from jaxloss_kernels.sizes import even_parts
 CPU_ROWS, CPU_CLASSES = 1024, 2048
 # A chunk with no more logits than this stays there whole, and needs no tiles.
 CPU_CACHED_LOGITS = 2**23
-CPU_FEWEST_ROWS = 128
+CPU_FEWEST_ROWS = 128  # in a chunk that has been made smaller for that
 # With no more numbers in a narrow head, a chunk's matmuls do not pay for moving its rows.
 CPU_SMALL_HEAD = 2**14
 # The most classes in a tile that is searched for its top k, and the fewest logits.

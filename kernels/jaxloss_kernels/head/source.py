@@ -73,6 +73,8 @@ class Head:
         arrays, on_cpu = job.arrays, job.engine.backend.on_cpu
         logits = self.prepared(arrays)[1]
         prefixes = {name: prefix for name, prefix in PREFIXES.items() if f"{prefix}head" in arrays}
+        # Each block has a result of the head's size, so only a small head's long chunk takes them.
+        in_blocks = on_cpu and self.chunk_size is None and not self._one_chunk(job)
         projections = {
             name: Projection(
                 head=self._operand(arrays[f"{prefix}head"]),
@@ -82,7 +84,7 @@ class Head:
                 precision=self.precision,
                 dtype=logits.dtype,
                 fenced=on_cpu,
-                block=CPU_ROWS if on_cpu and not self._one_chunk(job) else None,
+                block=CPU_ROWS if in_blocks else None,
             )
             for name, prefix in prefixes.items()
         }
