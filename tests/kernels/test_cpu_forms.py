@@ -4,7 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import IGNORED, check, dense_targets, head_inputs, logits_inputs, uniform
+from helpers import (
+    IGNORED,
+    assert_close,
+    check,
+    dense_targets,
+    expect,
+    head_inputs,
+    logits_inputs,
+    uniform,
+)
+from layouts import make_mesh
 from programs import shaped, temporary_bytes
 
 import jaxloss
@@ -31,6 +41,17 @@ def test_dense_targets_with_tied_and_absent_classes(classes):
     logits[1::3, -1], targets[1::3, -1] = -np.inf, 0
     temperature = uniform(2, (ROWS,))
     check("cross_entropy", logits=logits, labels=targets, temperature=temperature, reduction="none")
+
+
+@pytest.mark.parametrize("classes", [8, 190])
+def test_the_same_loops_on_each_shard(classes):
+    logits, targets = logits_inputs((ROWS,), classes)["logits"], dense_targets(1, (ROWS, classes))
+    layout = jaxloss.MeshLayout("data", "model")
+    split = jaxloss.parallelize(jaxloss.cross_entropy, make_mesh(data=2, model=2), layout)
+    expected, pull = expect("cross_entropy", logits=logits, labels=targets)
+    loss, gradient = jax.jit(jax.value_and_grad(split))(logits, targets)
+    assert_close(loss, expected)
+    assert_close(gradient, pull(1.0)["logits"])
 
 
 @each_width
