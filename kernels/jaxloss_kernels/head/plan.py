@@ -14,6 +14,8 @@ CPU_CACHED_LOGITS = 2**23
 CPU_FEWEST_ROWS = 128  # in a chunk that has been made smaller for that
 # With no more numbers in a narrow head, a chunk's matmuls do not pay for moving its rows.
 CPU_SMALL_HEAD = 2**14
+# The most numbers in a bfloat16 operand that is copied to float32, where that is quicker.
+CPU_MOST_WIDENED = 2**24
 # The most classes in a tile that is searched for its top k, and the fewest logits.
 CPU_SEARCHED_CLASSES, CPU_SEARCHED_LOGITS = 65536, 2**19
 # With a hidden state of fewer bytes, making logits again is quicker than storing them.
@@ -92,10 +94,16 @@ def plan_for_accelerator(
     return TilePlan(even_parts(rows, chunk, 16), classes, keep=True)
 
 
-def plan_for_cpu_search(rows: int, classes: int) -> TilePlan:
-    """Each tile is searched, at a cost that grows slowly with its width, so tiles are wide."""
-    tile = even_parts(classes, CPU_SEARCHED_CLASSES, 128)
-    chunk = max(CPU_SEARCHED_LOGITS // tile, SMALLEST_FROZEN_CHUNK)
+def plan_for_cpu_search(rows: int, features: int, classes: int, widened: bool) -> TilePlan:
+    """Each tile is searched, at a cost that grows slowly with its width, so tiles are wide.
+
+    A head that is to be `widened` takes tiles that may be, and more rows to pay for the copy.
+    """
+    most = max(CPU_MOST_WIDENED // max(features, 1) // 128, 1) * 128
+    tile = even_parts(
+        classes, min(most, CPU_SEARCHED_CLASSES) if widened else CPU_SEARCHED_CLASSES, 128
+    )
+    chunk = max(CPU_SEARCHED_LOGITS // tile, SMALLEST_CHUNK if widened else SMALLEST_FROZEN_CHUNK)
     return TilePlan(even_parts(rows, chunk, 16), tile, keep=False)
 
 

@@ -14,13 +14,12 @@ from jaxloss_kernels import columns
 from jaxloss_kernels.bits import slice_along
 from jaxloss_kernels.cpu import host
 from jaxloss_kernels.head.float16 import against_gains
+from jaxloss_kernels.head.plan import CPU_MOST_WIDENED
 from jaxloss_kernels.operands import LABELS, from_column
 from jaxloss_kernels.sizes import resized
 from jaxloss_kernels.tiles import Row, accumulator_type
 
 Axes = tuple[int, ...]
-
-MOST_WIDENED = 2**24  # numbers in an operand, whose float32 copy must stay small
 
 
 def common_type(first: Array, second: Array) -> DTypeLike:
@@ -63,7 +62,7 @@ def scan_tiles[Carry](
 
 
 def _pays_to_widen(*operands: Array) -> bool:
-    small = all(not is_symbolic_dim(x.size) and x.size <= MOST_WIDENED for x in operands)
+    small = all(not is_symbolic_dim(x.size) and x.size <= CPU_MOST_WIDENED for x in operands)
     return small and host.emulates_bfloat16()
 
 

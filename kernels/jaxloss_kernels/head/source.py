@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxloss_kernels.arithmetic.objective import Measured
+from jaxloss_kernels.cpu import host
 from jaxloss_kernels.head import ahead, backward, forward, narrow, top_k
 from jaxloss_kernels.head.alignment import aligned, cropped, pad_classes
 from jaxloss_kernels.head.plan import (
@@ -96,11 +97,12 @@ class Head:
         planned, strategy = (SMALLEST_CHUNK, "memory") if whole else (rows, self.strategy)
         if strategy == "auto" and "teacher" in projections:
             strategy = "speed"  # a divergence passes over both logits three times
+        operands = jnp.dtype(student.operand_type(states["logits"]))
         if on_cpu and work == "top k":
-            plan = plan_for_cpu_search(planned, student.classes)
+            widened = operands == jnp.bfloat16 and host.emulates_bfloat16()
+            plan = plan_for_cpu_search(planned, hidden, student.classes, widened)
         elif on_cpu:
-            itemsize = jnp.dtype(student.operand_type(states["logits"])).itemsize
-            plan = plan_for_cpu(planned, hidden, itemsize, student.classes, strategy, work)
+            plan = plan_for_cpu(planned, hidden, operands.itemsize, student.classes, strategy, work)
         else:
             plan = plan_for_accelerator(planned, hidden, student.classes, strategy, work)
         if self.chunk_size is not None:
