@@ -73,10 +73,13 @@ def pullback(setup: Setup, measured: Measured, cotangents: Row, wanted: Names) -
     _, _, arrays, row = setup.job
     live = have_cotangents(cotangents, row)
     chunks, row = Chunks(live, setup.plan.rows), setup.with_coefficients(measured, row, cotangents)
+    # Given the forward pass's own operands, XLA makes a small batch's logits only once.
+    shared = setup.job.engine.backend.on_cpu and setup.plan.keep and not chunks.reordered
 
     def parts_of(tile: ClassTile, index: Array) -> Arrays:
         hidden, seen = chunks.take((setup.hidden, tile.view(row)), index)
-        return Sweep(setup, hidden).parts(hidden["logits"], tile, seen, wanted)
+        sweep = Sweep(setup, setup.hidden if shared else hidden)
+        return sweep.parts(hidden["logits"], tile, seen, wanted)
 
     return tiles_outside(
         setup, chunks, parts_of, {name: (arrays | row)[name].dtype for name in sorted(wanted)}

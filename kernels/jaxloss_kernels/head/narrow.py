@@ -1,4 +1,4 @@
-"""The gradients of a head with few classes, on an accelerator.
+"""The gradients of a head with few classes.
 
 Its cost is that of reading the hidden states. So its logits are one tile, no row is moved, and the
 states are copied only if they hold something that must be kept out.
@@ -33,7 +33,16 @@ def fits(setup: Setup) -> bool:
     few = setup.student.classes <= MOST_CLASSES_PER_FEATURE * states.shape[-1]
     # Float16 scales its operands, and so copies them anyway.
     scaled = jnp.float16 in (states.dtype, setup.operand_type)
-    return whole and few and not (setup.job.engine.backend.on_cpu or scaled)
+    # A CPU copies bfloat16 into a branch, and has nothing to gain from this without one.
+    on_cpu = setup.job.engine.backend.on_cpu
+    copied = on_cpu and (
+        jnp.bfloat16 in (states.dtype, setup.operand_type) or not _branches(states)
+    )
+    return whole and few and not (scaled or copied)
+
+
+def _branches(states: Array) -> bool:
+    return not jax.export.is_symbolic_dim(states.size) and states.size >= FEWEST_STATES_TO_BRANCH
 
 
 def at_once(setup: Setup, seeds: Seeds, wanted: Names) -> tuple[Measured, Arrays]:
@@ -68,7 +77,7 @@ def at_once(setup: Setup, seeds: Seeds, wanted: Names) -> tuple[Measured, Arrays
         heads, _ = scan_tiles(add_block, empty, features, size)
         return heads | jax.tree.map(partial(only_rows, live), of_states())
 
-    if jax.export.is_symbolic_dim(states.size) or states.size < FEWEST_STATES_TO_BRANCH:
+    if not _branches(states):
         products = guarded(features)
     else:
         # One class's logits meet every number of the states, and one row's those of the head.

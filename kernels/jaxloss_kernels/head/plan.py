@@ -14,8 +14,15 @@ CPU_CACHED_LOGITS = 2**23
 CPU_FEWEST_ROWS = 128  # in a chunk that has been made smaller for that
 # With no more numbers in a narrow head, a chunk's matmuls do not pay for moving its rows.
 CPU_SMALL_HEAD = 2**14
+# Nor do they with no more classes than this, if all the logits stay in that cache.
+CPU_FEW_CLASSES = 512
+# With fewer logits, a chunk's passes are too short to be shared among threads. So chunks are
+# made longer, as long as this many are left to skip.
+CPU_FEWEST_LOGITS, CPU_LONG_CHUNKS = 2**21, 16
 # The most numbers in a bfloat16 operand that is copied to float32, where that is quicker.
 CPU_MOST_WIDENED = 2**24
+# With fewer classes, the copy takes longer than the matmul.
+CPU_FEWEST_WIDENED = 32
 # The most classes in a tile that is searched for its top k, and the fewest logits.
 CPU_SEARCHED_CLASSES, CPU_SEARCHED_LOGITS = 65536, 2**19
 # With a hidden state of fewer bytes, making logits again is quicker than storing them.
@@ -55,9 +62,12 @@ def plan_for_cpu(
 ) -> TilePlan:
     """`itemsize` is that of the matmuls' operands."""
     keep, frozen, state_bytes = strategy != "memory", work == "frozen head", features * itemsize
-    if keep and is_narrow(features, classes) and features * classes <= CPU_SMALL_HEAD:
+    small = is_narrow(features, classes) and features * classes <= CPU_SMALL_HEAD
+    if keep and (small or (classes <= CPU_FEW_CLASSES and rows * classes <= CPU_CACHED_LOGITS)):
         return TilePlan(rows, classes, keep=True)
     chunk = min(CPU_ROWS, max(-(-rows // FEWEST_CHUNKS), SMALLEST_CHUNK))
+    if keep:
+        chunk = max(chunk, min(CPU_FEWEST_LOGITS // classes, -(-rows // CPU_LONG_CHUNKS)))
     if (fitting := CPU_CACHED_LOGITS // classes // 16 * 16) >= max(2 * features, CPU_FEWEST_ROWS):
         # A thin head is cheap to read again, so smaller chunks beat tiles.
         chunk = min(chunk, fitting)

@@ -14,7 +14,7 @@ from jaxloss_kernels import columns
 from jaxloss_kernels.bits import slice_along
 from jaxloss_kernels.cpu import host
 from jaxloss_kernels.head.float16 import against_gains
-from jaxloss_kernels.head.plan import CPU_MOST_WIDENED
+from jaxloss_kernels.head.plan import CPU_FEWEST_WIDENED, CPU_MOST_WIDENED
 from jaxloss_kernels.operands import LABELS, from_column
 from jaxloss_kernels.sizes import resized
 from jaxloss_kernels.tiles import Row, accumulator_type
@@ -94,25 +94,31 @@ class Projection:
     def operand_type(self, hidden: Array) -> DTypeLike:
         return common_type(hidden, self.head)
 
+    def fence[Tree](self, arrays: Tree) -> Tree:
+        return lax.optimization_barrier(arrays) if self.fenced else arrays
+
+    def _multiplied_in(self, first: Array, second: Array) -> DTypeLike:
+        common = common_type(first, second)
+        widened = self.fenced and common == jnp.bfloat16 and self.classes >= CPU_FEWEST_WIDENED
+        widened = widened and _pays_to_widen(first, second)
+        return jnp.float32 if widened else common  # the products are the same
+
     def _matmul(self, left: Array, left_axes: Axes, right: Array, right_axes: Axes) -> Array:
         # Axes are named rather than moved: transposing bfloat16 widens it on a CPU.
-        fence = lax.optimization_barrier if self.fenced else lambda x: x
-        common = common_type(left, right)
-        if self.fenced and common == jnp.bfloat16 and _pays_to_widen(left, right):
-            common = jnp.float32  # the products are the same
-        left, right = fence((left.astype(common), right.astype(common)))
+        common = self._multiplied_in(left, right)
+        left, right = self.fence((left.astype(common), right.astype(common)))
         axes = ((left_axes, right_axes), ((), ()))
-        return fence(lax.dot_general(left, right, axes, self.precision, self.dtype))
+        return self.fence(lax.dot_general(left, right, axes, self.precision, self.dtype))
 
     def _over_rows(self, left: Array, right: Array) -> Array:
         """A CPU's matmul adds its terms in turn, so a long sum is more accurate in blocks."""
         rows = tuple(range(left.ndim - 1))
         if self.block is None or len(left) <= self.block:
             return self._matmul(left, rows, right, rows)
-        even = len(left) - len(left) % self.block
-        blocks = (
-            x[:even].reshape(even // self.block, self.block, x.shape[1]) for x in (left, right)
-        )
+        # Unless the blocks come out even, the rows are copied.
+        size = min(range(self.block, self.block // 8, -1), key=lambda size: len(left) % size)
+        even = len(left) - len(left) % size
+        blocks = (x[:even].reshape(even // size, size, x.shape[1]) for x in (left, right))
         total = jax.vmap(self._over_rows)(*blocks).sum(0)
         return total if even == len(left) else total + self._over_rows(left[even:], right[even:])
 
@@ -168,8 +174,11 @@ class Projection:
         def unscaled(x: Array, by: Array | None) -> Array:
             return x if by is None else x / by.astype(x.dtype)
 
+        head = self.without_padding(self._head_tile(tile), row)
+        if all(self._multiplied_in(gradient, x) == jnp.float32 for x in (hidden, head)):
+            gradient = gradient.astype(jnp.float32)
+        gradient = self.fence(gradient)  # or it is computed anew for each matmul
         if "hidden" in wanted:
-            head = self.without_padding(self._head_tile(tile), row)
             part = self._matmul(gradient, (len(rows),), head, (self.class_axis,))
             parts["hidden"] = unscaled(part, gain)
         if "head" in wanted:
