@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxloss._inputs.table import Inputs, Per
 from jaxloss._layout.shards import Shards
@@ -18,7 +18,7 @@ from jaxloss_kernels.engine import Engine
 from jaxloss_kernels.operands import Wide
 from jaxloss_kernels.product import spoiled
 from jaxloss_kernels.rounding import rounded
-from jaxloss_kernels.tiles import Math, Row, fuses_rows
+from jaxloss_kernels.tiles import Math, Row
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,18 @@ def _normalize_jvp(logarithmic: bool, dispatch: Dispatch, primals: Any, tangents
 
     def pullback(engine: Engine, kept: tuple[Wide, Row], cotangent: Array) -> Array:
         wide, row = kept
-        if coarse and engine.shards is None and fuses_rows(engine.backend, cotangent):
+        # On a CPU, rounding an array that is stored anyway would copy it.
+        on_cpu = engine.backend.on_cpu
+        fold, prepare, write = passes.forward(logarithmic, jnp.float32)
+        if coarse and engine.shards is None and engine.backend.fuses(write, wide["logits"]):
             # As a second result, the normalizer would split the forward pass into several kernels.
             # So would the parts that XLA shared with it, were the logits not widened first.
-            wide = wide | {"logits": rounded(wide["logits"]).astype(jnp.float32)}
-            _, output = engine.fold_and_write(*passes.forward(logarithmic, jnp.float32), wide, {})
-            wide, row = {"logits": output}, {}
+            logits = wide["logits"] if on_cpu else rounded(wide["logits"])
+            wide = wide | {"logits": logits.astype(jnp.float32)}
+            wide, row = {"logits": engine.fold_and_write(fold, prepare, write, wide, {})[1]}, {}
+        cotangent = lax.optimization_barrier(cotangent) if on_cpu else rounded(cotangent)
         row_pass = passes.backward(logarithmic, cotangent.dtype)
-        return engine.fold_and_write(*row_pass, wide | {"cotangent": rounded(cotangent)}, row)[1]
+        return engine.fold_and_write(*row_pass, wide | {"cotangent": cotangent}, row)[1]
 
     def backward(*operands: Any) -> Array:
         return dispatch.backward(pullback, operands)

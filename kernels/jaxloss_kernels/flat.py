@@ -41,7 +41,9 @@ class Flat:
     one_pass: bool
 
     on_cpu = False
-    widest_fused_row = 0
+
+    def fuses(self, write: Write, logits: Array) -> bool:
+        return False  # a kernel may have any number of results
 
     def pick(self, fold: Fold, operands: Operands) -> Sums:
         return XlaBackend().pick(fold, operands)

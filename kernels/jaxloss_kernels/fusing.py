@@ -18,12 +18,13 @@ from jaxloss_kernels.tiles import (
     Summary,
     Sums,
     Write,
-    fuses_rows,
     lowest,
     restate,
 )
 from jaxloss_kernels.xla import XlaBackend, oriented, selected, whole_tile
 
+# Up to this width, the compiler makes one kernel of successive passes.
+WIDEST_FUSED_ROW = 16384
 # With more sums, rescaling each for every element would cost more than a second read.
 MOST_RUNNING_SUMS = 3
 # A call this small is bound by its launches, and a gather of the labels' logits often takes one.
@@ -37,7 +38,9 @@ def _exp_of_own_gap(gap: Array) -> Array:
 
 @dataclass(frozen=True)
 class FusingBackend(XlaBackend):
-    widest_fused_row = 16384
+    def fuses(self, write: Write, logits: Array) -> bool:
+        width = logits.shape[-1]
+        return not is_symbolic_dim(width) and 0 < width <= WIDEST_FUSED_ROW
 
     def pick(self, fold: Fold, operands: Operands) -> Sums:
         logits = operands.wide["logits"]
@@ -73,7 +76,7 @@ class FusingBackend(XlaBackend):
         self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
     ) -> tuple[Summary, Array]:
         # A loss keeps its summary, and XLA makes no such kernel with two results.
-        if fold.at_label or not fuses_rows(self, operands.wide["logits"]):
+        if fold.at_label or not self.fuses(write, operands.wide["logits"]):
             return super().fold_and_write(fold, prepare, write, operands)
         tile, shift = whole_tile(oriented(operands, self.axis), self.math, self.axis), None
         if fold.peak is not None:

@@ -130,9 +130,8 @@ class Write(NamedTuple):
     values: Callable[[Tile], Array]
     dtype: DTypeLike
     replaces: str | None = None  # a wide operand whose buffer the result may take over
-    # `values` with no select, where there is such a form. After the fold's shortcut, if it has one,
-    # it may be wrong in a row, which is then NaN or infinite throughout.
-    unguarded: Callable[[Tile], Array] | None = None
+    # `values` straight from the fold's summary, with no select and no arithmetic on each row.
+    chained: Callable[[Tile, Summary], Array] | None = None
 
 
 Prepare = Callable[[Summary, Row, Math], Row]
@@ -150,9 +149,8 @@ class Backend(Protocol):
     def one_pass(self) -> bool:
         """Whether reading a row once for its value and its gradient pays."""
 
-    @property
-    def widest_fused_row(self) -> int:
-        """Up to which the compiler makes one kernel of successive passes, or 0."""
+    def fuses(self, write: Write, logits: Array) -> bool:
+        """Whether the compiler makes one pass of a fold and this write, if it has one result."""
 
     def pick(self, fold: Fold, operands: Operands) -> Sums:
         """Evaluate `fold.at_label`, giving 0 where the label lies in another piece."""
@@ -167,12 +165,6 @@ class Backend(Protocol):
         self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
     ) -> tuple[Summary, Array]:
         """Reduce each row and then map it, reading it once where it can be held."""
-
-
-def fuses_rows(backend: Backend, logits: Array) -> bool:
-    """Whether folding these again costs no further read."""
-    width = logits.shape[-1]
-    return not jax.export.is_symbolic_dim(width) and 0 < width <= backend.widest_fused_row
 
 
 def lowest(dtype: DTypeLike) -> float:

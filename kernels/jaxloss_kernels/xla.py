@@ -55,7 +55,9 @@ class XlaBackend:
     math: Math = Math()  # noqa: RUF009 (it is immutable)
 
     on_cpu = one_pass = False
-    widest_fused_row = 0
+
+    def fuses(self, write: Write, logits: Array) -> bool:
+        return False
 
     def pinned(self, logits: Array) -> Array:
         """The same bits in every pass."""

@@ -12,6 +12,7 @@ from helpers import (
     expect,
     head_inputs,
     logits_inputs,
+    normal,
     uniform,
 )
 from layouts import make_mesh
@@ -19,8 +20,8 @@ from programs import shaped, temporary_bytes
 
 import jaxloss
 
-# One loop; slices with no, one and many columns left over; slices that are summed in a second pass.
-each_width = pytest.mark.parametrize("classes", [2, 16, 17, 32, 95, 1003])
+# One loop or several; slices with no and many columns left over; slices summed in a second pass.
+each_width = pytest.mark.parametrize("classes", [2, 16, 29, 64, 95, 1003])
 ROWS = 2200
 
 
@@ -61,6 +62,44 @@ def test_a_tiny_log_probability_in_any_column(classes):
     others = np.where(logits == 30, 0, np.exp(np.float64(logits) - 30)).sum(-1)
     found = jaxloss.log_softmax(logits)[rows, rows % classes]
     np.testing.assert_allclose(found, -others, rtol=1e-5)
+
+
+@pytest.mark.parametrize("classes", [9, 95, 40_000])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_softmax_beside_rows_with_no_class(classes, dtype):
+    x = normal(0, (200_000 // classes, classes), dtype, scale=3.0)
+    x[0], x[1], x[2, 1:], x[3, 0] = -np.inf, jnp.finfo(dtype).min, -np.inf, -np.inf
+    value, gradients = check("softmax", x=x)
+    assert not value[0].any()
+    assert not gradients["x"][0].any()
+
+
+def test_few_classes_that_the_compiler_has_split():
+    inputs = logits_inputs((ROWS,), 8)
+    mesh = jax.make_mesh((2,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
+    logits = jax.device_put(inputs["logits"], jax.NamedSharding(mesh, jax.P(None, "model")))
+    loss, gradient = jax.jit(jax.value_and_grad(jaxloss.cross_entropy))(logits, inputs["labels"])
+    expected, pull = expect("cross_entropy", **inputs)
+    assert_close(loss, expected)
+    assert_close(gradient, pull(1.0)["logits"])
+
+
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_log_probs"])
+@pytest.mark.parametrize("rows", [3000, 2**16 + 1])  # the larger takes a branch to clean its states
+def test_one_chunk_keeps_out_what_dropped_rows_hold(name, rows):
+    inputs = head_inputs((rows,), 70, ignored=0.2, features=64)
+    check(name, **inputs)
+    inputs["hidden"][inputs["labels"] == IGNORED] = np.nan
+    check(name, **inputs)
+
+
+def test_the_log_probs_of_a_small_batch_take_three_matmuls():
+    def total(*arguments):
+        return jaxloss.linear_log_probs(*arguments).sum()
+
+    arguments = shaped((300, 64)), shaped((64, 5000)), shaped((300,), np.int32)
+    program = jax.jit(jax.value_and_grad(total, (0, 1))).lower(*arguments).compile()
+    assert program.as_text().count(" dot(") == 3
 
 
 @pytest.mark.parametrize("emulates", [False, True])

@@ -43,6 +43,10 @@ def normalized(tile: Tile) -> Array:
     return gap - tile.row["log_total"]
 
 
+def _quotient(tile: Tile, summary: Summary) -> Array:
+    return tile.math.exp(logits(tile) - shift_of(summary, tile.math)) / summary.sums["rest"]
+
+
 def _chained(tile: Tile, shift: Array, total: Callable[[Array], Array]) -> Sums:
     """The maxima share the one term that is kept out of the sum."""
     gap = logits(tile) - tile.math.finite(shift)
@@ -58,7 +62,7 @@ def forward(logarithmic: bool, dtype: DTypeLike) -> tuple[Fold, Prepare, Write]:
         if logarithmic
         else normalizer_fold(None)
     )
-    write = Write(normalized, dtype, "logits", None if logarithmic else normalized)
+    write = Write(normalized, dtype, "logits", None if logarithmic else _quotient)
     return fold, normalizer, write
 
 
@@ -101,8 +105,4 @@ def backward(logarithmic: bool, dtype: DTypeLike) -> tuple[Fold, Prepare, Write]
         elsewhere = incoming - _scaled(tile.math.exp(output), pull)
         return jnp.where(output > -SERIES_RADIUS, near_one, elsewhere)
 
-    def unguarded_gradient(tile: Tile) -> Array:
-        return normalized(tile) * (widened(tile, "cotangent") - tile.row["pull"])
-
-    write = Write(gradient, dtype, None, None if logarithmic else unguarded_gradient)
-    return Fold("pullback", terms, shortcut=shortcut), prepare, write
+    return Fold("pullback", terms, shortcut=shortcut), prepare, Write(gradient, dtype)

@@ -4,7 +4,7 @@ XLA's CPU compiler runs a reduction in one vectorised pass only if all that feed
 with no comparison or select, and nothing in it is shared with another reduction. Otherwise it
 writes the terms out in float32 first, which is several times slower. So here comparisons are
 spelled as arithmetic, and each reduction is given a private view of its inputs. Where it is
-quicker, a fold's sums share one loop instead (see `joint`).
+quicker, a fold's sums share one loop instead (see `unrolled`).
 """
 
 import zlib
@@ -19,14 +19,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss_kernels.branching import everywhere
-from jaxloss_kernels.cpu import joint
+from jaxloss_kernels.cpu import unrolled
 from jaxloss_kernels.cpu.math import (
     exp_for_bfloat16,
     flagged_by_column,
     to_bfloat16,
     without_selects,
 )
-from jaxloss_kernels.operands import Wide, logits_of, presence, without_mask
+from jaxloss_kernels.operands import logits_of, presence, without_mask
 from jaxloss_kernels.tiles import (
     Fold,
     Math,
@@ -50,8 +50,10 @@ MOST_CLASSES = 2**24
 FEWEST_FOR_SHORTCUTS = 2**16
 # A write of no more classes is unrolled, and then vectorised across rows if it has no branch.
 UNROLLED_WRITE = 32
-# Beyond this size, the partial sums of a joint loop cost more in fresh memory than it saves.
-MOST_JOINT_LOGITS = 2**23
+# With no more classes than this, long arithmetic would be neither unrolled nor vectorised.
+FLATTENED_WRITE = 16
+# Beyond this size, what a quicker form stores costs more in fresh memory than it saves.
+MOST_STORED_LOGITS = 2**23
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,9 @@ class CpuBackend(XlaBackend):
         if _is_small(logits) or logits.shape[-1] > MOST_CLASSES:
             return super().fold(fold, operands)
         operands = oriented(operands, self.axis)
-        if logits.shape[-1] <= joint.MOST_TERMS:
-            tile = whole_tile(operands, Math(), self.axis)
-            shift = None if fold.peak is None else fold.peak(tile).max(self.axis)
-            return Summary(shift, joint.over_few_classes(fold, operands, shift, self.axis))
+        # The compiler could not join such a loop's results across devices.
+        if not self.automatic and (summary := unrolled.over_few_classes(fold, operands, self.axis)):
+            return summary
         operands = self._masked_once(operands)
         if fold.shortcut is None or not self.whole_rows or logits.size < FEWEST_FOR_SHORTCUTS:
             return self._reduce(fold, operands)
@@ -90,44 +91,47 @@ class CpuBackend(XlaBackend):
             return super().write(write, operands)
         # Keeps per-row arithmetic from being redone for every element.
         operands = operands._replace(row=lax.optimization_barrier(operands.row))
-        math = Math(flagged=flagged_by_column) if logits.shape[-1] <= UNROLLED_WRITE else Math()
-        if write.dtype != jnp.bfloat16 or logits.dtype == jnp.float64:
-            values = write.values(self.tile(operands, math)).astype(write.dtype)
-        else:
-            tile = self.tile(operands, math._replace(exp=exp_for_bfloat16))
-            values = to_bfloat16(write.values(tile))
+        width, narrowed = logits.shape[-1], write.dtype == jnp.bfloat16 and logits.itemsize < 8
+        flat = width <= FLATTENED_WRITE and self._rows_are_contiguous
+        math = Math(exp=exp_for_bfloat16) if narrowed else Math()
+        if width <= UNROLLED_WRITE and not flat:
+            math = math._replace(flagged=flagged_by_column)
+        tile = self.tile(operands, math)
+        values = write.values(_flattened(tile) if flat else tile)
+        values = to_bfloat16(values) if narrowed else values.astype(write.dtype)
+        if flat:
+            return lax.optimization_barrier(values).reshape(logits.shape)
         return jnp.moveaxis(values, self.axis, -1)
+
+    @property
+    def _rows_are_contiguous(self) -> bool:
+        return self.axis == -1 and not self.automatic
+
+    def fuses(self, write: Write, logits: Array) -> bool:
+        if write.chained is None or _is_small(logits) or logits.shape[-1] < FLATTENED_WRITE:
+            return False
+        # The chain's float32 result is what the backward pass then reads.
+        return logits.itemsize > 2 or logits.size <= MOST_STORED_LOGITS
 
     def fold_and_write(
         self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
     ) -> tuple[Summary, Array]:
         """With no select and no barrier, XLA chains the passes while a row is in the cache."""
         logits = operands.wide["logits"]
-        # A 16-bit softmax keeps its summary, and a chain can have only one result.
-        fits = not _is_small(logits) and logits.shape[-1] <= WIDEST_ROW and logits.itemsize > 2
-        if write.unguarded is None or not fits:
+        if not self.fuses(write, logits):
             return super().fold_and_write(fold, prepare, write, operands)
-        # The loop below must take and give arrays as the caller holds them, or XLA transposes them.
-        wide = oriented(operands, self.axis).wide
-
-        def classes_last(wide: Wide) -> Wide:
-            return jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, -1), wide)
-
-        def chain(fold: Fold, write: Write, link: Callable[[Any], Any]) -> tuple[Summary, Array]:
-            summary = XlaBackend.fold(self, fold, operands._replace(wide=classes_last(wide)))
-            linked, row = link((wide, prepare(summary, operands.row, self.math)))
-            result = XlaBackend.write(
-                self, write, Operands(classes_last(linked), row, operands.label)
-            )
-            return summary, jnp.moveaxis(result, -1, self.axis)
-
-        quick = fold if fold.shortcut is None else Fold(fold.name, fold.shortcut.terms)
-        summary, result = chain(quick, write._replace(values=write.unguarded), lambda x: x)
-        if fold.shortcut is not None:
-            held = jnp.isfinite(lax.index_in_dim(result, 0, self.axis))
-            # Guards that the two passes shared would be stored, in a buffer of the logits' size.
-            result = _unless(held, result, lambda: chain(fold, write, lax.optimization_barrier)[1])
-        return summary, jnp.moveaxis(result, self.axis, -1)
+        assert fold.peak is not None
+        assert write.chained is not None
+        # Arithmetic on each row would break the chain, so the reductions start from their guards.
+        info = jnp.finfo(accumulator_type(logits.dtype))
+        tile = whole_tile(oriented(operands, self.axis), Math(finite=lambda x: x), self.axis)
+        over_classes = partial(lax.reduce, dimensions=(logits.ndim + self.axis,))
+        shift = over_classes(fold.peak(tile), info.min, lax.max)
+        terms = fold.terms(tile, per_row(shift, self.axis))
+        sums = {name: over_classes(x, info.tiny, lax.add) for name, x in terms.items()}
+        summary = Summary(shift, sums)
+        values = write.chained(tile, jax.tree.map(partial(per_row, axis=self.axis), summary))
+        return summary, jnp.moveaxis(values.astype(write.dtype), self.axis, -1)
 
     def _masked_once(self, operands: Operands) -> Operands:
         """A mask takes a select, so it is applied once for all reductions, in the stored type."""
@@ -148,15 +152,13 @@ class CpuBackend(XlaBackend):
             return fold.terms(tile, seen), tile.math.constant(0)
 
         first, sums = terms(0), {}
-        if len(first[0]) > 1 and self._may_slice(operands.wide["logits"]):
-            return Summary(shift, joint.over_slices(fold, operands, shift))
+        several = len(first[0]) > 1 and operands.wide["logits"].size <= MOST_STORED_LOGITS
+        if several and self._rows_are_contiguous:
+            return Summary(shift, unrolled.over_slices(fold, operands, shift))
         for index, name in enumerate(first[0]):
             own, zero = terms(index) if index else first
             sums[name] = self._over_classes(own[name], lax.add, 0.0) + zero
         return Summary(shift, sums)
-
-    def _may_slice(self, logits: Array) -> bool:
-        return self.axis == -1 and logits.size <= MOST_JOINT_LOGITS and not self.automatic
 
     def _private_view(
         self, operands: Operands, shift: Array | None, owner: str
@@ -191,6 +193,20 @@ def _unless[Result](held: Array, attempt: Result, redo: Callable[[], Result]) ->
 
     # Unlike a cond, a loop passes the attempt on without copying it.
     return lax.while_loop(lambda state: ~state[0], mend, (everywhere(held), attempt))[1]
+
+
+def _flattened(tile: Tile) -> Tile:
+    """On one axis, along which any arithmetic is vectorised."""
+    shape = tile.wide["logits"].shape
+
+    def flat(x: Any) -> Any:
+        return jnp.broadcast_to(x, shape).reshape(-1) if jnp.ndim(x) else x
+
+    # Without the barrier, XLA would undo this.
+    wide = lax.optimization_barrier(jax.tree.map(flat, tile.wide))
+    return Tile(
+        wide, jax.tree.map(flat, tile.row), flat(tile.column), flat(tile.is_label), tile.math
+    )
 
 
 def _is_small(logits: Array) -> bool:

@@ -1,0 +1,102 @@
+"""Reductions as the compiler's own loops, where sums share their exponentials and may hold selects.
+
+Such a loop is vectorised only if it is unrolled, so each sum is over a few terms.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloss_kernels.operands import from_column
+from jaxloss_kernels.rounding import unfused
+from jaxloss_kernels.sizes import even_parts
+from jaxloss_kernels.tiles import Fold, Math, Operands, Summary, Sums, lowest
+from jaxloss_kernels.xla import per_row, whole_tile
+
+# A loop is unrolled up to about this many operations, counted over all its terms.
+MOST_OPERATIONS = 170
+FEWEST_TERMS, MOST_TERMS = 4, 16
+# With more classes, or more loops to a row, other forms are quicker.
+MOST_CLASSES, MOST_LOOPS = 32, 4
+# A wide row is cut into this many slices, each a whole number of vectors.
+SLICES, LANES = FEWEST_TERMS, 8
+
+
+def _terms(fold: Fold, operands: Operands, shift: Array | None, axis: int = -1) -> Sums:
+    tile = whole_tile(operands, Math(), axis)
+    terms = fold.terms(tile, None if shift is None else per_row(shift, axis))
+    return {name: jnp.broadcast_to(x, tile.wide["logits"].shape) for name, x in terms.items()}
+
+
+def _terms_in_a_loop(fold: Fold, operands: Operands, shift: Array | None, axis: int = -1) -> int:
+    length = len(jax.make_jaxpr(partial(_terms, fold, operands, shift, axis))().eqns) or 1
+    return min(max(MOST_OPERATIONS // length, FEWEST_TERMS), MOST_TERMS)
+
+
+def _reduced[Tree](values: Tree, combine: Callable[..., Array], start: Tree, axis: int) -> Tree:
+    """XLA would hand a plain sum or maximum to its library, which is slow to start on each row."""
+    disguised = partial(jax.tree.map, lambda total, x: combine(total, unfused(x)))
+    return lax.reduce(values, start, disguised, (axis,))
+
+
+def _summed(terms: Sums, axis: int) -> Sums:
+    zeros: Any = {name: np.zeros((), x.dtype) for name, x in terms.items()}
+    return terms and _reduced(terms, lax.add, zeros, axis)
+
+
+def _columns(operands: Operands, start: int, stop: int, axis: int = -1) -> Operands:
+    wide = {
+        name: x if x.shape[axis] == 1 else lax.slice_in_dim(x, start, stop, axis=axis)
+        for name, x in operands.wide.items()
+    }
+    label = None if operands.label is None else operands.label - start
+    return Operands(wide, from_column(operands.row, start), label)
+
+
+def _in_loops(
+    fold: Fold, operands: Operands, shift: Array | None, most: int, axis: int = -1
+) -> Sums:
+    """The sums over all the classes, at `most` so many in each loop."""
+    logits = operands.wide["logits"]
+    width, size = logits.shape[axis], even_parts(logits.shape[axis], most, 1)
+    pieces = (_columns(operands, at, min(at + size, width), axis) for at in range(0, width, size))
+    sums = (_summed(_terms(fold, each, shift, axis), logits.ndim + axis) for each in pieces)
+    return reduce(partial(jax.tree.map, jnp.add), sums)
+
+
+def over_few_classes(fold: Fold, operands: Operands, axis: int) -> Summary | None:
+    """The summary of rows whose classes are on `axis`, unless they have too many."""
+    logits, shift = operands.wide["logits"], None
+    if logits.shape[axis] > MOST_CLASSES:
+        return None
+    if fold.peak is not None:
+        peak = fold.peak(whole_tile(operands, Math(), axis))
+        start: Any = np.array(lowest(peak.dtype), peak.dtype)
+        shift = _reduced(peak, lax.max, start, peak.ndim + axis)
+    most = _terms_in_a_loop(fold, operands, shift, axis)
+    if logits.shape[axis] > MOST_LOOPS * most:
+        return None
+    return Summary(shift, _in_loops(fold, operands, shift, most, axis))
+
+
+def over_slices(fold: Fold, operands: Operands, shift: Array | None) -> Sums:
+    """Adds up a few slices of each row, column by column, and then what that leaves."""
+    *rows, width = operands.wide["logits"].shape
+    length = LANES * max(width // (SLICES * LANES), 1)
+    even = width - width % length
+    terms = _terms(fold, _columns(operands, 0, even), shift)
+    parts = _summed({n: x.reshape(*rows, -1, length) for n, x in terms.items()}, len(rows))
+    parts = jax.tree.map(lax.optimization_barrier, parts)
+    short = length <= MOST_TERMS
+    sums = _summed(parts, len(rows)) if short else {n: x.sum(-1) for n, x in parts.items()}
+    if even == width:
+        return sums
+    last = _columns(operands, even, width)
+    return jax.tree.map(
+        jnp.add, sums, _in_loops(fold, last, shift, _terms_in_a_loop(fold, last, shift))
+    )
