@@ -140,6 +140,11 @@ def summary(results: list[Result]) -> str:
                 f"- {title}: geometric mean {mean:.2f}x over "
                 f"{len(found)} cases, {behind} below 0.95x, the lowest {worst:.2f}x ({where})."
             )
+    if bounds := [ratio(x, "optax") / r for x in whole if (r := ratio(x, "floor"))]:
+        bound = statistics.geometric_mean(bounds)
+        lines.append(
+            f"- With no softmax at all, those steps run at {bound:.2f}x the plain formula."
+        )
     compiles = [
         result.scores["jaxloss"].compile_seconds / result.scores["optax"].compile_seconds
         for result in results

@@ -4,11 +4,24 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from benchmarks.cases import Case
 from benchmarks.counts import programs
 from benchmarks.workloads import Workload, head_labels, model
+
+
+def _one_pass(logits: Array, _: Array) -> Array:
+    return jnp.square(logits).mean()
+
+
+# The step with no softmax in it. Its logits are still stored, read once and given a gradient.
+_FLOOR = programs.PLAIN._replace(
+    softmax=lax.optimization_barrier,
+    log_softmax=lax.optimization_barrier,
+    cross_entropy=_one_pass,
+    linear_cross_entropy=lambda hidden, head, labels: _one_pass(hidden @ head, labels),
+)
 
 
 def _through_a_layer(case: Case, keys: Array) -> tuple[programs.Program, int, tuple[Array, ...]]:
@@ -34,5 +47,5 @@ def build(case: Case) -> Workload:
         program, trained = programs.attention_block, 3
     else:
         program, trained, arrays = _through_a_layer(case, keys)
-    formulas = {"jaxloss": programs.ours(), "optax": programs.PLAIN}
+    formulas = {"jaxloss": programs.ours(), "optax": programs.PLAIN, "floor": _FLOOR}
     return Workload(arrays, trained, (), {n: partial(program, f) for n, f in formulas.items()})
