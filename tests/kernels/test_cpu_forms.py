@@ -120,3 +120,13 @@ def test_a_head_with_few_classes_is_not_moved_into_chunks():
     arguments += (shaped((100_000,), np.int32),)
     assert "while" not in jax.jit(jaxloss.linear_cross_entropy).lower(*arguments).as_text()
     assert temporary_bytes(jaxloss.linear_cross_entropy, *arguments) < 100_000 * 256
+
+
+@pytest.mark.parametrize("classes", [40, 1003])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_an_absent_class_may_have_any_cotangent(name, classes):
+    x, cotangent = normal(0, (ROWS, classes)), normal(1, (ROWS, classes))
+    x[::2, [3, -1]], cotangent[::2, [3, -1]] = -np.inf, 0
+    expected = expect(name, x=x)[1](cotangent)["x"]
+    cotangent[::2, [3, -1]] = np.nan, np.inf
+    assert_close(jax.vjp(getattr(jaxloss, name), x)[1](cotangent)[0], expected)

@@ -53,7 +53,7 @@ UNROLLED_WRITE = 32
 # With no more classes than this, long arithmetic would be neither unrolled nor vectorised.
 FLATTENED_WRITE = 16
 # Beyond this size, what a quicker form stores costs more in fresh memory than it saves.
-MOST_STORED_LOGITS = 2**23
+MOST_STORED_LOGITS = 6 * 2**20
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,9 @@ class CpuBackend(XlaBackend):
 
         first, sums = terms(0), {}
         several = len(first[0]) > 1 and operands.wide["logits"].size <= MOST_STORED_LOGITS
-        if several and self._rows_are_contiguous:
+        # With no peak to save, what a shortcut avoids is selects, whose terms would be stored.
+        selects = fold.shortcut is not None and fold.peak is None
+        if (several or selects) and self._rows_are_contiguous:
             return Summary(shift, unrolled.over_slices(fold, operands, shift))
         for index, name in enumerate(first[0]):
             own, zero = terms(index) if index else first
