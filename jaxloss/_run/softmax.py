@@ -47,6 +47,11 @@ def _normalize(logarithmic: bool, dispatch: Dispatch, wide: Wide) -> tuple[Array
     return dispatch(forward, (wide,))
 
 
+def _stored(x: Array, axis: int) -> Array:
+    """With its classes on the caller's `axis`, or XLA would transpose it."""
+    return jnp.moveaxis(lax.optimization_barrier(jnp.moveaxis(x, -1, axis)), axis, -1)
+
+
 @partial(_normalize.defjvp, symbolic_zeros=True)
 def _normalize_jvp(logarithmic: bool, dispatch: Dispatch, primals: Any, tangents: Any) -> Any:
     result, normalizer = _normalize(logarithmic, dispatch, *primals)
@@ -81,7 +86,8 @@ def _normalize_jvp(logarithmic: bool, dispatch: Dispatch, primals: Any, tangents
             logits = wide["logits"] if on_cpu else rounded(wide["logits"])
             wide = wide | {"logits": logits.astype(jnp.float32)}
             wide, row = {"logits": engine.fold_and_write(fold, prepare, write, wide, {})[1]}, {}
-        cotangent = lax.optimization_barrier(cotangent) if on_cpu else rounded(cotangent)
+        if coarse:
+            cotangent = _stored(cotangent, dispatch.axis) if on_cpu else rounded(cotangent)
         row_pass = passes.backward(logarithmic, cotangent.dtype)
         return engine.fold_and_write(*row_pass, wide | {"cotangent": cotangent}, row)[1]
 

@@ -105,7 +105,9 @@ def test_the_backward_pass_keeps_one_full_size_array(name, dtype):
     assert [size for size in sizes if size > 500] == [64 * 500]
 
 
-@pytest.mark.parametrize(("shape", "share"), [((512, 32_000), 0.3), ((16, 47, 16_384), 1.2)])
+@pytest.mark.parametrize(
+    ("shape", "share"), [((512, 32_000), 0.3), ((16, 21, 16_384), 0.3), ((16, 47, 16_384), 1.2)]
+)
 def test_the_softmaxs_fallback_takes_one_buffer_at_most(shape, share):
     def with_gradient(x, cotangent):
         value, pull = jax.vjp(partial(jaxloss.softmax, axis=1), x)

@@ -108,8 +108,10 @@ class CpuBackend(XlaBackend):
         return self.axis == -1 and not self.automatic
 
     def fuses(self, write: Write, logits: Array) -> bool:
-        if write.chained is None or _is_small(logits) or logits.shape[-1] < FLATTENED_WRITE:
+        if write.chained is None or _is_small(logits):
             return False
+        if logits.shape[-1] < FLATTENED_WRITE and self.axis == -1:
+            return False  # a chain is slow to start on each row
         # The chain's float32 result is what the backward pass then reads.
         return logits.itemsize > 2 or logits.size <= MOST_STORED_LOGITS
 
