@@ -74,7 +74,7 @@ def linear_cross_entropy(
 
         row loss = -log_softmax(hidden @ head + bias)[label]
 
-    The logits stay in float32. Rows that are ignored or have weight 0 cost no matmul work.
+    The logits stay in float32. Chunks of rows that are ignored or have weight 0 are skipped.
 
     >>> hidden, head = jnp.ones((2, 5, 8)), jnp.zeros((8, 100))
     >>> print(f"{jaxloss.linear_cross_entropy(hidden, head, jnp.zeros((2, 5), int)):.4f}")

@@ -131,7 +131,7 @@ class Write(NamedTuple):
     dtype: DTypeLike
     replaces: str | None = None  # a wide operand whose buffer the result may take over
     # `values` straight from the fold's summary, with no select and no arithmetic on each row.
-    chained: Callable[[Tile, Summary], Array] | None = None
+    from_summary: Callable[[Tile, Summary], Array] | None = None
 
 
 Prepare = Callable[[Summary, Row, Math], Row]
@@ -143,7 +143,7 @@ class Backend(Protocol):
 
     @property
     def on_cpu(self) -> bool:
-        """Whether the head should be tiled for a CPU's caches."""
+        """Whether it runs on a CPU."""
 
     @property
     def one_pass(self) -> bool:

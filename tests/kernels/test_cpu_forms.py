@@ -74,11 +74,15 @@ def test_a_softmax_beside_rows_with_no_class(classes, dtype):
     assert not gradients["x"][0].any()
 
 
-def test_few_classes_that_the_compiler_has_split():
+@pytest.mark.parametrize("exported", [False, True])
+def test_few_classes_that_the_compiler_has_split(exported):
     inputs = logits_inputs((ROWS,), 8)
     mesh = jax.make_mesh((2,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
     logits = jax.device_put(inputs["logits"], jax.NamedSharding(mesh, jax.P(None, "model")))
-    loss, gradient = jax.jit(jax.value_and_grad(jaxloss.cross_entropy))(logits, inputs["labels"])
+    step = jax.jit(jax.value_and_grad(jaxloss.cross_entropy))
+    if exported:  # for one device, so nothing tells of the split
+        step = jax.jit(jax.export.export(step)(*inputs.values()).call)
+    loss, gradient = step(logits, inputs["labels"])
     expected, pull = expect("cross_entropy", **inputs)
     assert_close(loss, expected)
     assert_close(gradient, pull(1.0)["logits"])

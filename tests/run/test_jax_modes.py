@@ -30,6 +30,9 @@ CALLS = {
     "dense": lambda x: jaxloss.cross_entropy(x, TARGETS, class_weights=np.ones(7), denominator=3),
     "mixed head": lambda x: jaxloss.linear_cross_entropy(x, HEAD, LABELS, temperature=2.0),
     "entropy": lambda x: sum(jaxloss.linear_log_probs(x, HEAD, LABELS, return_entropy=True)).sum(),
+    "cold trained head": lambda x: jaxloss.linear_log_probs(
+        np.eye(4, dtype=np.float32), x, LABELS, temperature=0.001
+    ).sum(),
     "clipped": lambda x: jaxloss.clip_gradient(x, 0.5).sum(),
     "nll": lambda x: jaxloss.nll_loss(x, TARGETS),
     "forward mode": lambda x: jax.jvp(jaxloss.log_softmax, (x,), (x,))[1][0, 0],

@@ -42,16 +42,16 @@ from jaxloss_kernels.xla import XlaBackend, oriented, per_row, whole_tile
 
 # Below this many elements XLA does not use those passes, and selects are cheaper.
 FEWEST_ELEMENTS = 4096
-# A reduction over a wider row than this takes ten times as long, unless it is done in windows.
+# A private view's reduction over a wider row takes several times as long, unless in windows.
 WIDEST_ROW, WINDOW = 32768, 2048
 # Column indices are compared in floating point.
 MOST_CLASSES = 2**24
 # From this size on, a pass that a shortcut saves outweighs checking that it held.
 FEWEST_FOR_SHORTCUTS = 2**16
-# A write of no more classes is unrolled, and then vectorised across rows if it has no branch.
-UNROLLED_WRITE = 32
-# With no more classes than this, long arithmetic would be neither unrolled nor vectorised.
-FLATTENED_WRITE = 16
+# A write of so few classes is vectorised across rows, if it is unrolled and has no branch.
+SHORT_ROW, SHORTEST_ROW = 32, 16
+# A chain of passes is slow to start on each row, which a narrower one does not pay for.
+NARROWEST_CHAIN = 16
 # Beyond this size, what a quicker form stores costs more in fresh memory than it saves.
 MOST_STORED_LOGITS = 6 * 2**20
 
@@ -74,8 +74,7 @@ class CpuBackend(XlaBackend):
         if _is_small(logits) or logits.shape[-1] > MOST_CLASSES:
             return super().fold(fold, operands)
         operands = oriented(operands, self.axis)
-        # The compiler could not join such a loop's results across devices.
-        if not self.automatic and (summary := unrolled.over_few_classes(fold, operands, self.axis)):
+        if summary := unrolled.over_few_classes(fold, operands, self.axis):
             return summary
         operands = self._masked_once(operands)
         if fold.shortcut is None or not self.whole_rows or logits.size < FEWEST_FOR_SHORTCUTS:
@@ -92,9 +91,9 @@ class CpuBackend(XlaBackend):
         # Keeps per-row arithmetic from being redone for every element.
         operands = operands._replace(row=lax.optimization_barrier(operands.row))
         width, narrowed = logits.shape[-1], write.dtype == jnp.bfloat16 and logits.itemsize < 8
-        flat = width <= FLATTENED_WRITE and self._rows_are_contiguous
+        flat = self._rows_are_contiguous and _needs_flattening(operands, narrowed)
         math = Math(exp=exp_for_bfloat16) if narrowed else Math()
-        if width <= UNROLLED_WRITE and not flat:
+        if width <= SHORT_ROW and not flat:
             math = math._replace(flagged=flagged_by_column)
         tile = self.tile(operands, math)
         values = write.values(_flattened(tile) if flat else tile)
@@ -108,10 +107,10 @@ class CpuBackend(XlaBackend):
         return self.axis == -1 and not self.automatic
 
     def fuses(self, write: Write, logits: Array) -> bool:
-        if write.chained is None or _is_small(logits):
+        if write.from_summary is None or _is_small(logits):
             return False
-        if logits.shape[-1] < FLATTENED_WRITE and self.axis == -1:
-            return False  # a chain is slow to start on each row
+        if logits.shape[-1] < NARROWEST_CHAIN and self.axis == -1:
+            return False
         # The chain's float32 result is what the backward pass then reads.
         return logits.itemsize > 2 or logits.size <= MOST_STORED_LOGITS
 
@@ -123,8 +122,9 @@ class CpuBackend(XlaBackend):
         if not self.fuses(write, logits):
             return super().fold_and_write(fold, prepare, write, operands)
         assert fold.peak is not None
-        assert write.chained is not None
-        # Arithmetic on each row would break the chain, so the reductions start from their guards.
+        assert write.from_summary is not None
+        # Arithmetic on each row would break the chain. So for a row with no class to give 0, the
+        # maximum starts at the lowest finite number, and the sum at the smallest positive one.
         info = jnp.finfo(accumulator_type(logits.dtype))
         tile = whole_tile(oriented(operands, self.axis), Math(finite=lambda x: x), self.axis)
         over_classes = partial(lax.reduce, dimensions=(logits.ndim + self.axis,))
@@ -132,7 +132,7 @@ class CpuBackend(XlaBackend):
         terms = fold.terms(tile, per_row(shift, self.axis))
         sums = {name: over_classes(x, info.tiny, lax.add) for name, x in terms.items()}
         summary = Summary(shift, sums)
-        values = write.chained(tile, jax.tree.map(partial(per_row, axis=self.axis), summary))
+        values = write.from_summary(tile, jax.tree.map(partial(per_row, axis=self.axis), summary))
         return summary, jnp.moveaxis(values.astype(write.dtype), self.axis, -1)
 
     def _masked_once(self, operands: Operands) -> Operands:
@@ -155,9 +155,9 @@ class CpuBackend(XlaBackend):
 
         first, sums = terms(0), {}
         several = len(first[0]) > 1 and operands.wide["logits"].size <= MOST_STORED_LOGITS
-        # With no peak to save, what a shortcut avoids is selects, whose terms would be stored.
-        selects = fold.shortcut is not None and fold.peak is None
-        if (several or selects) and self._rows_are_contiguous:
+        # This is what a softmax's pullback falls back on. It has selects, so XLA would store it.
+        guarded = fold.shortcut is not None and fold.peak is None
+        if (several or guarded) and self._rows_are_contiguous:
             return Summary(shift, unrolled.over_slices(fold, operands, shift))
         for index, name in enumerate(first[0]):
             own, zero = terms(index) if index else first
@@ -197,6 +197,14 @@ def _unless[Result](held: Array, attempt: Result, redo: Callable[[], Result]) ->
 
     # Unlike a cond, a loop passes the attempt on without copying it.
     return lax.while_loop(lambda state: ~state[0], mend, (everywhere(held), attempt))[1]
+
+
+def _needs_flattening(operands: Operands, narrowed: bool) -> bool:
+    """Whether a write would be vectorised neither along its rows nor across them."""
+    width = operands.wide["logits"].shape[-1]
+    if operands.label is not None:  # its arithmetic is short, but for the rounding to bfloat16
+        return narrowed and width <= SHORTEST_ROW
+    return width <= SHORTEST_ROW or (width < SHORT_ROW and width % unrolled.LANES != 0)
 
 
 def _flattened(tile: Tile) -> Tile:

@@ -5,7 +5,6 @@ Such a loop is vectorised only if it is unrolled, so each sum is over a few term
 
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +12,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss_kernels.operands import from_column
-from jaxloss_kernels.rounding import unfused
 from jaxloss_kernels.sizes import even_parts
 from jaxloss_kernels.tiles import Fold, Math, Operands, Summary, Sums, lowest
 from jaxloss_kernels.xla import per_row, whole_tile
 
 # A loop is unrolled up to about this many operations, counted over all its terms.
-MOST_OPERATIONS = 170
+MOST_OPERATIONS = 120
 FEWEST_TERMS, MOST_TERMS = 4, 16
 # With more classes, or more loops to a row, other forms are quicker.
 MOST_CLASSES, MOST_LOOPS = 32, 4
@@ -34,19 +32,24 @@ def _terms(fold: Fold, operands: Operands, shift: Array | None, axis: int = -1) 
 
 
 def _terms_in_a_loop(fold: Fold, operands: Operands, shift: Array | None, axis: int = -1) -> int:
-    length = len(jax.make_jaxpr(partial(_terms, fold, operands, shift, axis))().eqns) or 1
-    return min(max(MOST_OPERATIONS // length, FEWEST_TERMS), MOST_TERMS)
+    steps = jax.make_jaxpr(partial(_terms, fold, operands, shift, axis))().eqns
+    shape = operands.wide["logits"].shape
+    length = sum(getattr(step.outvars[0].aval, "shape", None) == shape for step in steps)
+    return min(max(MOST_OPERATIONS // max(length, 1), FEWEST_TERMS), MOST_TERMS)
 
 
-def _reduced[Tree](values: Tree, combine: Callable[..., Array], start: Tree, axis: int) -> Tree:
-    """XLA would hand a plain sum or maximum to its library, which is slow to start on each row."""
-    disguised = partial(jax.tree.map, lambda total, x: combine(total, unfused(x)))
-    return lax.reduce(values, start, disguised, (axis,))
+def _reduced(values: Sums, combine: Callable[..., Array], identity: float, axis: int) -> Sums:
+    """XLA hands a lone reduction to its library, which is slow to start on each row."""
+    if len(values) == 1:
+        ((name, x),) = values.items()
+        twice = _reduced({"first": x, "second": x}, combine, identity, axis)
+        return {name: jnp.maximum(*twice.values())}
+    starts = {name: np.array(identity, x.dtype) for name, x in values.items()}
+    return values and lax.reduce(values, starts, partial(jax.tree.map, combine), (axis,))
 
 
 def _summed(terms: Sums, axis: int) -> Sums:
-    zeros: Any = {name: np.zeros((), x.dtype) for name, x in terms.items()}
-    return terms and _reduced(terms, lax.add, zeros, axis)
+    return _reduced(terms, lax.add, 0, axis)
 
 
 def _columns(operands: Operands, start: int, stop: int, axis: int = -1) -> Operands:
@@ -76,8 +79,7 @@ def over_few_classes(fold: Fold, operands: Operands, axis: int) -> Summary | Non
         return None
     if fold.peak is not None:
         peak = fold.peak(whole_tile(operands, Math(), axis))
-        start: Any = np.array(lowest(peak.dtype), peak.dtype)
-        shift = _reduced(peak, lax.max, start, peak.ndim + axis)
+        shift = _reduced({"peak": peak}, lax.max, lowest(peak.dtype), peak.ndim + axis)["peak"]
     most = _terms_in_a_loop(fold, operands, shift, axis)
     if logits.shape[axis] > MOST_LOOPS * most:
         return None

@@ -7,7 +7,7 @@ from jaxloss_kernels.tiles import Operands
 
 class GpuBackend(KernelBackend):
     def launch(self, row_pass: RowPass, operands: Operands) -> PassResults:
-        # Mosaic is slow to import, and old versions of JAX lack parts of it.
+        # Mosaic is slow to import.
         from jaxloss_kernels.gpu.launch import launch
 
         return launch(row_pass, operands, self.interpret, self.in_place)

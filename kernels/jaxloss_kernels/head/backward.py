@@ -78,8 +78,9 @@ def pullback(setup: Setup, measured: Measured, cotangents: Row, wanted: Names) -
 
     def parts_of(tile: ClassTile, index: Array) -> Arrays:
         hidden, seen = chunks.take((setup.hidden, tile.view(row)), index)
-        sweep = Sweep(setup, setup.hidden if shared else hidden)
-        return sweep.parts(hidden["logits"], tile, seen, wanted)
+        if shared:
+            return Sweep(setup, setup.hidden).parts(hidden["logits"], tile, tile.view(row), wanted)
+        return Sweep(setup, hidden).parts(hidden["logits"], tile, seen, wanted)
 
     return tiles_outside(
         setup, chunks, parts_of, {name: (arrays | row)[name].dtype for name in sorted(wanted)}

@@ -33,12 +33,10 @@ def fits(setup: Setup) -> bool:
     few = setup.student.classes <= MOST_CLASSES_PER_FEATURE * states.shape[-1]
     # Float16 scales its operands, and so copies them anyway.
     scaled = jnp.float16 in (states.dtype, setup.operand_type)
-    # A CPU copies bfloat16 into a branch, and has nothing to gain from this without one.
-    on_cpu = setup.job.engine.backend.on_cpu
-    copied = on_cpu and (
-        jnp.bfloat16 in (states.dtype, setup.operand_type) or not _branches(states)
-    )
-    return whole and few and not (scaled or copied)
+    if setup.job.engine.backend.on_cpu:
+        # There only the branch saves anything, and bfloat16 would be copied into it.
+        few = few and _branches(states) and jnp.bfloat16 not in (states.dtype, setup.operand_type)
+    return whole and few and not scaled
 
 
 def _branches(states: Array) -> bool:

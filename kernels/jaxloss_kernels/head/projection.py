@@ -103,11 +103,13 @@ class Projection:
         widened = widened and _pays_to_widen(first, second)
         return jnp.float32 if widened else common  # the products are the same
 
-    def _matmul(self, left: Array, left_axes: Axes, right: Array, right_axes: Axes) -> Array:
+    def _matmul(
+        self, left: Array, left_axes: Axes, right: Array, right_axes: Axes, batch: Axes = ()
+    ) -> Array:
         # Axes are named rather than moved: transposing bfloat16 widens it on a CPU.
         common = self._multiplied_in(left, right)
         left, right = self.fence((left.astype(common), right.astype(common)))
-        axes = ((left_axes, right_axes), ((), ()))
+        axes = ((left_axes, right_axes), (batch, batch))
         return self.fence(lax.dot_general(left, right, axes, self.precision, self.dtype))
 
     def _over_rows(self, left: Array, right: Array) -> Array:
@@ -116,10 +118,10 @@ class Projection:
         if self.block is None or len(left) <= self.block:
             return self._matmul(left, rows, right, rows)
         # Unless the blocks come out even, the rows are copied.
-        size = min(range(self.block, self.block // 8, -1), key=lambda size: len(left) % size)
+        size = min(range(self.block, self.block // 2, -1), key=lambda size: len(left) % size)
         even = len(left) - len(left) % size
-        blocks = (x[:even].reshape(even // size, size, x.shape[1]) for x in (left, right))
-        total = jax.vmap(self._over_rows)(*blocks).sum(0)
+        first, second = (x[:even].reshape(even // size, size, x.shape[1]) for x in (left, right))
+        total = self._matmul(first, (1,), second, (1,), batch=(0,)).sum(0)
         return total if even == len(left) else total + self._over_rows(left[even:], right[even:])
 
     def _head_tile(self, tile: ClassTile) -> Array:
