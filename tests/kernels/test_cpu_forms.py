@@ -134,3 +134,12 @@ def test_an_absent_class_may_have_any_cotangent(name, classes):
     expected = expect(name, x=x)[1](cotangent)["x"]
     cotangent[::2, [3, -1]] = np.nan, np.inf
     assert_close(jax.vjp(getattr(jaxloss, name), x)[1](cotangent)[0], expected)
+
+
+def test_a_head_of_one_chunk_on_each_shard():
+    inputs, layout = head_inputs((2, 2048), 16, ignored=0.2), jaxloss.MeshLayout("data", "model")
+    split = jaxloss.parallelize(jaxloss.linear_cross_entropy, make_mesh(data=2, model=2), layout)
+    expected, pull = expect("linear_cross_entropy", **inputs)
+    loss, gradient = jax.jit(jax.value_and_grad(split, 1))(*inputs.values())
+    assert_close(loss, expected)
+    assert_close(gradient, pull(1.0)["head"])

@@ -81,6 +81,11 @@ def plan_for_cpu(
     return TilePlan(even_parts(rows, chunk, 16), tile, keep)
 
 
+def cpu_block(classes: int) -> int:
+    """The most rows that one matmul adds up, as if a batch of one chunk had been cut."""
+    return SMALLEST_CHUNK if classes <= CPU_FEW_CLASSES else CPU_ROWS
+
+
 def is_narrow(features: int, classes: int) -> bool:
     """Whether moving the hidden states into chunks would take more room than it saves."""
     return classes <= features

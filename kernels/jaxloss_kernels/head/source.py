@@ -14,10 +14,10 @@ from jaxloss_kernels.cpu import host
 from jaxloss_kernels.head import ahead, backward, forward, narrow, top_k
 from jaxloss_kernels.head.alignment import aligned, cropped, pad_classes
 from jaxloss_kernels.head.plan import (
-    CPU_ROWS,
     SMALLEST_CHUNK,
     Work,
     chunk_of,
+    cpu_block,
     holds_logits,
     plain_chunk,
     plan_for_accelerator,
@@ -85,7 +85,7 @@ class Head:
                 precision=self.precision,
                 dtype=logits.dtype,
                 fenced=on_cpu,
-                block=CPU_ROWS if in_blocks else None,
+                block=cpu_block(logits.shape[-1]) if in_blocks else None,
             )
             for name, prefix in prefixes.items()
         }
