@@ -45,10 +45,8 @@ def chunks_outside(
                 n: add_at(sums[n], parts[n], tile.start, axes.get(n, 0)) for n in sorted(wanted)
             }
             if held is not None:
-                piece, corner = (
-                    student.fence(to_bits(parts["logits"])),
-                    _corner(chunks, index, tile),
-                )
+                piece = student.fence(to_bits(parts["logits"]))
+                corner = _corner(chunks, index, tile)
                 found["logits"] = lax.dynamic_update_slice(sums["logits"], piece, corner)
             return found, None
 

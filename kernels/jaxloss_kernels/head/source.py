@@ -74,7 +74,7 @@ class Head:
         arrays, on_cpu = job.arrays, job.engine.backend.on_cpu
         logits = self.prepared(arrays)[1]
         prefixes = {name: prefix for name, prefix in PREFIXES.items() if f"{prefix}head" in arrays}
-        # Each block has a result of the head's size, so only a head of few classes takes them.
+        # Each block has a result of the head's size, so none is taken where a chunk has no bound.
         in_blocks = on_cpu and self.chunk_size is None and not self._one_chunk(job)
         projections = {
             name: Projection(
