@@ -91,7 +91,7 @@ def test_few_classes_that_the_compiler_has_split(exported):
 @pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_log_probs"])
 @pytest.mark.parametrize("rows", [3000, 2**16 + 1])  # the larger takes a branch to clean its states
 def test_one_chunk_keeps_out_what_dropped_rows_hold(name, rows):
-    inputs = head_inputs((rows,), 70, ignored=0.2, features=64)
+    inputs = head_inputs((rows,), 60, ignored=0.2, features=64)
     check(name, **inputs)
     inputs["hidden"][inputs["labels"] == IGNORED] = np.nan
     check(name, **inputs)

@@ -104,7 +104,7 @@ def test_memory_and_arithmetic_shrink_with_the_mesh():
 
 
 def test_each_data_shard_skips_its_own_ignored_rows():
-    hidden, head, labels = head_inputs((2, 2048), 1040, features=4).values()
+    hidden, head, labels = head_inputs((2, 2048), 16, features=4).values()
     loss = jaxloss.parallelize(jaxloss.linear_cross_entropy, make_mesh(data=2, model=2), BOTH)
     step = jax.value_and_grad(loss, (0, 1))
     multiplications = work_meter("dot_general", step, hidden, head, labels)

@@ -256,7 +256,7 @@ class TestHeldLogitsGradient:
         assert memory("plain", rows) <= memory("plain", 817)
 
     def test_ignored_rows_are_skipped(self):
-        hidden, head, labels = head_inputs((1531,), 520, jnp.bfloat16, features=1536).values()
+        hidden, head, labels = head_inputs((1531,), 64, jnp.bfloat16, features=1536).values()
         few = np.where(uniform(0, len(labels), 0, 1) < 0.2, labels, IGNORED)
         measure = work_meter("dot_general", trained(plain), hidden, head, labels, 1.0)
         assert measure(hidden, head, few, 1.0) <= 0.35 * measure(hidden, head, labels, 1.0)
@@ -298,7 +298,7 @@ class TestVmap:
         assert_gradients_close(gradients(point, np.float32(cotangent)), pull(1.0), point)
 
     def test_ignored_rows_are_skipped(self):
-        hidden, head, labels = head_inputs((16_384,), 520).values()
+        hidden, head, labels = head_inputs((16_384,), 256).values()
         measure = partial(
             work_meter("dot_general", trained(mapped), hidden, head, labels, 1.0), hidden, head
         )

@@ -94,7 +94,7 @@ def test_unread_statistics_cost_nothing(function, inputs, differentiate):
 
 class TestSkippedRows:
     ROWS = 16_384
-    HIDDEN, HEAD, LABELS = head_inputs((ROWS,), 520, features=8).values()
+    HIDDEN, HEAD, LABELS = head_inputs((ROWS,), 256, features=8).values()
 
     def assert_work_follows_the_counted_rows(self, function, marks, dropped_mark):
         measure = partial(
@@ -132,7 +132,7 @@ class TestSkippedRows:
     def test_rows_of_weight_zero(self, name):
         targets = [self.LABELS]
         if name == "linear_distillation_loss":
-            targets = teacher_inputs((self.ROWS,), 520).values()
+            targets = teacher_inputs((self.ROWS,), 256).values()
 
         def loss(hidden, head, weights):
             return getattr(jaxloss, name)(hidden, head, *targets, weights=weights)

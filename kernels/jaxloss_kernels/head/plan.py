@@ -14,7 +14,7 @@ CPU_CACHED_LOGITS = 2**23
 CPU_FEWEST_ROWS = 128  # in a chunk that has been made smaller for that
 # With no more numbers in a narrow head, a chunk's matmuls do not pay for moving its rows.
 CPU_SMALL_HEAD = 2**14
-# Nor do they with no more classes than this, if all the logits stay in that cache.
+# With no more classes than this, summing the head's gradient in short blocks takes little room.
 CPU_FEW_CLASSES = 512
 # With fewer logits, a chunk's passes are too short to be shared among threads. So chunks are
 # made longer, as long as this many are left to skip.
@@ -62,8 +62,7 @@ def plan_for_cpu(
 ) -> TilePlan:
     """`itemsize` is that of the matmuls' operands."""
     keep, frozen, state_bytes = strategy != "memory", work == "frozen head", features * itemsize
-    small = is_narrow(features, classes) and features * classes <= CPU_SMALL_HEAD
-    if keep and (small or (classes <= CPU_FEW_CLASSES and rows * classes <= CPU_CACHED_LOGITS)):
+    if keep and is_narrow(features, classes) and features * classes <= CPU_SMALL_HEAD:
         return TilePlan(rows, classes, keep=True)
     chunk = min(CPU_ROWS, max(-(-rows // FEWEST_CHUNKS), SMALLEST_CHUNK))
     if keep:
