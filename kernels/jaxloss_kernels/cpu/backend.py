@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss_kernels.branching import everywhere
-from jaxloss_kernels.cpu import unrolled
+from jaxloss_kernels.cpu import blocks, unrolled
 from jaxloss_kernels.cpu.math import (
     exp_for_bfloat16,
     flagged_by_column,
@@ -74,8 +74,9 @@ class CpuBackend(XlaBackend):
         if _is_small(logits) or logits.shape[-1] > MOST_CLASSES:
             return super().fold(fold, operands)
         operands = oriented(operands, self.axis)
-        if summary := unrolled.over_few_classes(fold, operands, self.axis):
-            return summary
+        if unrolled.has_few_classes(fold, operands, self.axis):
+            loops = partial(unrolled.over_few_classes, fold, axis=self.axis)
+            return blocks.by_rows(loops, operands) if self._rows_are_contiguous else loops(operands)
         operands = self._masked_once(operands)
         if fold.shortcut is None or not self.whole_rows or logits.size < FEWEST_FOR_SHORTCUTS:
             return self._reduce(fold, operands)
@@ -154,11 +155,11 @@ class CpuBackend(XlaBackend):
             return fold.terms(tile, seen), tile.math.constant(0)
 
         first, sums = terms(0), {}
-        several = len(first[0]) > 1 and operands.wide["logits"].size <= MOST_STORED_LOGITS
         # This is what a softmax's pullback falls back on. It has selects, so XLA would store it.
         guarded = fold.shortcut is not None and fold.peak is None
-        if (several or guarded) and self._rows_are_contiguous:
-            return Summary(shift, unrolled.over_slices(fold, operands, shift))
+        if (len(first[0]) > 1 or guarded) and self._rows_are_contiguous:
+            slices = partial(unrolled.over_slices, fold)
+            return Summary(shift, blocks.by_rows(slices, operands, shift))
         for index, name in enumerate(first[0]):
             own, zero = terms(index) if index else first
             sums[name] = self._over_classes(own[name], lax.add, 0.0) + zero
@@ -201,10 +202,14 @@ def _unless[Result](held: Array, attempt: Result, redo: Callable[[], Result]) ->
 
 def _needs_flattening(operands: Operands, narrowed: bool) -> bool:
     """Whether a write would be vectorised neither along its rows nor across them."""
-    width = operands.wide["logits"].shape[-1]
-    if operands.label is not None:  # its arithmetic is short, but for the rounding to bfloat16
-        return narrowed and width <= SHORTEST_ROW
-    return width <= SHORTEST_ROW or (width < SHORT_ROW and width % unrolled.LANES != 0)
+    logits = operands.wide["logits"]
+    width, short_arithmetic = logits.shape[-1], operands.label is not None
+    if logits.size % 2:  # two threads would share the flat axis unevenly (see `blocks`)
+        return False
+    if narrowed:
+        return width <= SHORTEST_ROW
+    ragged = width < SHORT_ROW and width % unrolled.LANES != 0
+    return not short_arithmetic and (width <= SHORTEST_ROW or ragged)
 
 
 def _flattened(tile: Tile) -> Tile:

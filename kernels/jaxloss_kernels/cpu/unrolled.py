@@ -5,6 +5,7 @@ Such a loop is vectorised only if it is unrolled, so each sum is over a few term
 
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +32,8 @@ def _terms(fold: Fold, operands: Operands, shift: Array | None, axis: int = -1) 
     return {name: jnp.broadcast_to(x, tile.wide["logits"].shape) for name, x in terms.items()}
 
 
-def _terms_in_a_loop(fold: Fold, operands: Operands, shift: Array | None, axis: int = -1) -> int:
-    steps = jax.make_jaxpr(partial(_terms, fold, operands, shift, axis))().eqns
+def _terms_in_a_loop(fold: Fold, operands: Operands, shift: Any, axis: int) -> int:
+    steps = jax.make_jaxpr(partial(_terms, fold, operands, axis=axis))(shift).eqns
     shape = operands.wide["logits"].shape
     length = sum(getattr(step.outvars[0].aval, "shape", None) == shape for step in steps)
     return min(max(MOST_OPERATIONS // max(length, 1), FEWEST_TERMS), MOST_TERMS)
@@ -61,29 +62,34 @@ def _columns(operands: Operands, start: int, stop: int, axis: int = -1) -> Opera
     return Operands(wide, from_column(operands.row, start), label)
 
 
-def _in_loops(
-    fold: Fold, operands: Operands, shift: Array | None, most: int, axis: int = -1
-) -> Sums:
-    """The sums over all the classes, at `most` so many in each loop."""
-    logits = operands.wide["logits"]
+def _in_loops(fold: Fold, operands: Operands, shift: Array | None, axis: int = -1) -> Sums:
+    """The sums over all the classes, in as few loops as can be unrolled."""
+    logits, most = operands.wide["logits"], _terms_in_a_loop(fold, operands, shift, axis)
     width, size = logits.shape[axis], even_parts(logits.shape[axis], most, 1)
     pieces = (_columns(operands, at, min(at + size, width), axis) for at in range(0, width, size))
     sums = (_summed(_terms(fold, each, shift, axis), logits.ndim + axis) for each in pieces)
     return reduce(partial(jax.tree.map, jnp.add), sums)
 
 
-def over_few_classes(fold: Fold, operands: Operands, axis: int) -> Summary | None:
-    """The summary of rows whose classes are on `axis`, unless they have too many."""
-    logits, shift = operands.wide["logits"], None
-    if logits.shape[axis] > MOST_CLASSES:
+def _shift(fold: Fold, operands: Operands, axis: int) -> Array | None:
+    if fold.peak is None:
         return None
-    if fold.peak is not None:
-        peak = fold.peak(whole_tile(operands, Math(), axis))
-        shift = _reduced({"peak": peak}, lax.max, lowest(peak.dtype), peak.ndim + axis)["peak"]
-    most = _terms_in_a_loop(fold, operands, shift, axis)
-    if logits.shape[axis] > MOST_LOOPS * most:
-        return None
-    return Summary(shift, _in_loops(fold, operands, shift, most, axis))
+    peak = fold.peak(whole_tile(operands, Math(), axis))
+    return _reduced({"peak": peak}, lax.max, lowest(peak.dtype), peak.ndim + axis)["peak"]
+
+
+def has_few_classes(fold: Fold, operands: Operands, axis: int) -> bool:
+    """Whether a few loops cover each row, whose classes are on `axis`."""
+    width = operands.wide["logits"].shape[axis]
+    if width > MOST_CLASSES:
+        return False
+    shift = jax.eval_shape(partial(_shift, fold, operands, axis))
+    return width <= MOST_LOOPS * _terms_in_a_loop(fold, operands, shift, axis)
+
+
+def over_few_classes(fold: Fold, operands: Operands, axis: int) -> Summary:
+    shift = _shift(fold, operands, axis)
+    return Summary(shift, _in_loops(fold, operands, shift, axis))
 
 
 def over_slices(fold: Fold, operands: Operands, shift: Array | None) -> Sums:
@@ -98,7 +104,4 @@ def over_slices(fold: Fold, operands: Operands, shift: Array | None) -> Sums:
     sums = _summed(parts, len(rows)) if short else {n: x.sum(-1) for n, x in parts.items()}
     if even == width:
         return sums
-    last = _columns(operands, even, width)
-    return jax.tree.map(
-        jnp.add, sums, _in_loops(fold, last, shift, _terms_in_a_loop(fold, last, shift))
-    )
+    return jax.tree.map(jnp.add, sums, _in_loops(fold, _columns(operands, even, width), shift))
