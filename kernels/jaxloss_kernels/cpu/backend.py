@@ -110,7 +110,8 @@ class CpuBackend(XlaBackend):
     def fuses(self, write: Write, logits: Array) -> bool:
         if write.from_summary is None or _is_small(logits):
             return False
-        if logits.shape[-1] < NARROWEST_CHAIN and self.axis == -1:
+        narrow = logits.shape[-1] < NARROWEST_CHAIN and self.axis == -1
+        if narrow and not blocks.has_odd_short_rows(logits):
             return False
         # The chain's float32 result is what the backward pass then reads.
         return logits.itemsize > 2 or logits.size <= MOST_STORED_LOGITS

@@ -32,11 +32,16 @@ def _terms(fold: Fold, operands: Operands, shift: Array | None, axis: int = -1) 
     return {name: jnp.broadcast_to(x, tile.wide["logits"].shape) for name, x in terms.items()}
 
 
-def _terms_in_a_loop(fold: Fold, operands: Operands, shift: Any, axis: int) -> int:
+def _operations(fold: Fold, operands: Operands, shift: Any, axis: int) -> int:
+    """How many a term takes."""
     steps = jax.make_jaxpr(partial(_terms, fold, operands, axis=axis))(shift).eqns
     shape = operands.wide["logits"].shape
-    length = sum(getattr(step.outvars[0].aval, "shape", None) == shape for step in steps)
-    return min(max(MOST_OPERATIONS // max(length, 1), FEWEST_TERMS), MOST_TERMS)
+    return max(sum(getattr(step.outvars[0].aval, "shape", None) == shape for step in steps), 1)
+
+
+def _terms_in_a_loop(fold: Fold, operands: Operands, shift: Any, axis: int) -> int:
+    most = MOST_OPERATIONS // _operations(fold, operands, shift, axis)
+    return min(max(most, FEWEST_TERMS), MOST_TERMS)
 
 
 def _reduced(values: Sums, combine: Callable[..., Array], identity: float, axis: int) -> Sums:
@@ -84,7 +89,13 @@ def has_few_classes(fold: Fold, operands: Operands, axis: int) -> bool:
     if width > MOST_CLASSES:
         return False
     shift = jax.eval_shape(partial(_shift, fold, operands, axis))
-    return width <= MOST_LOOPS * _terms_in_a_loop(fold, operands, shift, axis)
+    loops = -(-width // _terms_in_a_loop(fold, operands, shift, axis))
+    if (
+        fold.shortcut
+        and _operations(Fold(fold.name, fold.shortcut.terms), operands, shift, axis) == 1
+    ):
+        return loops == 1  # XLA's library is quick at a plain dot product
+    return loops <= MOST_LOOPS
 
 
 def over_few_classes(fold: Fold, operands: Operands, axis: int) -> Summary:
