@@ -138,4 +138,5 @@ def _listed_terms(fold: Fold, wide: Wide, row: Row) -> Sums:
 
 
 def _gradient_write(objective: Objective, wide: Wide, dtype: DTypeLike) -> Write:
-    return Write(objective.gradient, dtype, "logits" if wide["logits"].dtype == dtype else None)
+    replaces = "logits" if wide["logits"].dtype == dtype else None
+    return Write(objective.gradient, dtype, replaces, of_loss=True)

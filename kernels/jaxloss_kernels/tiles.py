@@ -132,6 +132,7 @@ class Write(NamedTuple):
     replaces: str | None = None  # a wide operand whose buffer the result may take over
     # `values` straight from the fold's summary, with no select and no arithmetic on each row.
     from_summary: Callable[[Tile, Summary], Array] | None = None
+    of_loss: bool = False  # whether it is a loss's gradient
 
 
 Prepare = Callable[[Summary, Row, Math], Row]

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss_kernels.branching import everywhere
-from jaxloss_kernels.cpu import blocks, unrolled
+from jaxloss_kernels.cpu import blocks, host, unrolled
 from jaxloss_kernels.cpu.math import (
     exp_for_bfloat16,
     flagged_by_column,
@@ -92,7 +92,7 @@ class CpuBackend(XlaBackend):
         # Keeps per-row arithmetic from being redone for every element.
         operands = operands._replace(row=lax.optimization_barrier(operands.row))
         width, narrowed = logits.shape[-1], write.dtype == jnp.bfloat16 and logits.itemsize < 8
-        flat = self._rows_are_contiguous and _needs_flattening(operands, narrowed)
+        flat = self._rows_are_contiguous and _needs_flattening(write, operands, narrowed)
         math = Math(exp=exp_for_bfloat16) if narrowed else Math()
         if width <= SHORT_ROW and not flat:
             math = math._replace(flagged=flagged_by_column)
@@ -201,11 +201,13 @@ def _unless[Result](held: Array, attempt: Result, redo: Callable[[], Result]) ->
     return lax.while_loop(lambda state: ~state[0], mend, (everywhere(held), attempt))[1]
 
 
-def _needs_flattening(operands: Operands, narrowed: bool) -> bool:
+def _needs_flattening(write: Write, operands: Operands, narrowed: bool) -> bool:
     """Whether a write would be vectorised neither along its rows nor across them."""
     logits = operands.wide["logits"]
     width, short_arithmetic = logits.shape[-1], operands.label is not None
     if logits.size % 2:  # two threads would share the flat axis unevenly (see `blocks`)
+        return False
+    if host.has_avx512() and (narrowed or write.of_loss):  # it vectorises these across rows
         return False
     if narrowed:
         return width <= SHORTEST_ROW

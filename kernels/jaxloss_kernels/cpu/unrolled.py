@@ -32,16 +32,11 @@ def _terms(fold: Fold, operands: Operands, shift: Array | None, axis: int = -1) 
     return {name: jnp.broadcast_to(x, tile.wide["logits"].shape) for name, x in terms.items()}
 
 
-def _operations(fold: Fold, operands: Operands, shift: Any, axis: int) -> int:
-    """How many a term takes."""
+def _terms_in_a_loop(fold: Fold, operands: Operands, shift: Any, axis: int) -> int:
     steps = jax.make_jaxpr(partial(_terms, fold, operands, axis=axis))(shift).eqns
     shape = operands.wide["logits"].shape
-    return max(sum(getattr(step.outvars[0].aval, "shape", None) == shape for step in steps), 1)
-
-
-def _terms_in_a_loop(fold: Fold, operands: Operands, shift: Any, axis: int) -> int:
-    most = MOST_OPERATIONS // _operations(fold, operands, shift, axis)
-    return min(max(most, FEWEST_TERMS), MOST_TERMS)
+    length = sum(getattr(step.outvars[0].aval, "shape", None) == shape for step in steps)
+    return min(max(MOST_OPERATIONS // max(length, 1), FEWEST_TERMS), MOST_TERMS)
 
 
 def _reduced(values: Sums, combine: Callable[..., Array], identity: float, axis: int) -> Sums:
@@ -85,17 +80,13 @@ def _shift(fold: Fold, operands: Operands, axis: int) -> Array | None:
 
 def has_few_classes(fold: Fold, operands: Operands, axis: int) -> bool:
     """Whether a few loops cover each row, whose classes are on `axis`."""
-    width = operands.wide["logits"].shape[axis]
-    if width > MOST_CLASSES:
+    logits = operands.wide["logits"]
+    # Wider types gain from longer rows only on some chips, and a label has a quick shortcut.
+    most = MOST_CLASSES if logits.itemsize == 2 and fold.at_label is None else MOST_TERMS
+    if (width := logits.shape[axis]) > most:
         return False
     shift = jax.eval_shape(partial(_shift, fold, operands, axis))
-    loops = -(-width // _terms_in_a_loop(fold, operands, shift, axis))
-    if (
-        fold.shortcut
-        and _operations(Fold(fold.name, fold.shortcut.terms), operands, shift, axis) == 1
-    ):
-        return loops == 1  # XLA's library is quick at a plain dot product
-    return loops <= MOST_LOOPS
+    return width <= MOST_LOOPS * _terms_in_a_loop(fold, operands, shift, axis)
 
 
 def over_few_classes(fold: Fold, operands: Operands, axis: int) -> Summary:
