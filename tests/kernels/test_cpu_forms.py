@@ -143,3 +143,27 @@ def test_a_head_of_one_chunk_on_each_shard():
     loss, gradient = jax.jit(jax.value_and_grad(split, 1))(*inputs.values())
     assert_close(loss, expected)
     assert_close(gradient, pull(1.0)["head"])
+
+
+@pytest.mark.parametrize("avx512", [False, True])
+def test_short_bfloat16_rows_are_written_alike_on_each_chip(avx512, monkeypatch):
+    monkeypatch.setattr("jaxloss_kernels.cpu.host.has_avx512", lambda: avx512)
+    rows = ROWS + 2 + 2 * avx512  # a shape of its own, so that it is traced anew
+    inputs = logits_inputs((rows,), 10, jnp.bfloat16, ignored=0.2)
+    check("cross_entropy", **inputs)
+    check("softmax", x=inputs["logits"])
+
+
+@pytest.mark.parametrize(("rows", "classes"), [((26_215,), 5), ((3, 7001, 1), 200)])
+def test_blocks_of_rows_that_overlap(rows, classes):
+    inputs = logits_inputs(rows, classes, ignored=0.2)
+    inputs["labels"] = np.minimum(inputs["labels"], classes - 2)
+    present = np.array(np.arange(classes) < classes - 1, ndmin=len(rows) + 1)
+    options = {"where": present, "temperature": uniform(2, rows)}
+    check("cross_entropy", label_smoothing=0.1, reduction="none", **inputs, **options)
+
+
+def test_large_dense_targets_store_the_partial_sums_of_one_block():
+    logits = shaped((4000, 4000), np.float32)
+    step = jax.value_and_grad(jaxloss.cross_entropy)
+    assert temporary_bytes(step, logits, logits) < logits.size / 2
