@@ -1,5 +1,7 @@
 """Devices, fixtures and settings that every test file shares."""
 
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -7,6 +9,8 @@ from hypothesis import HealthCheck, Phase, settings
 from jaxloss_kernels.fusing import FusingBackend
 
 jax.config.update("jax_num_cpu_devices", 8)
+# The tests keep every core busy, so compiling one program on several only adds work.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 
 # Every example compiles a program, so there is no deadline, and shrinking would take minutes.
 settings.register_profile(
@@ -22,6 +26,13 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers", "cases", "derivatives")
 
 INTERPRETERS = ["gpu_interpret", "tpu_interpret"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Many tests trace the same program anew. Each process of each run starts with none."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(params=["xla", *INTERPRETERS])
