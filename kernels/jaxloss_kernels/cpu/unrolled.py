@@ -81,8 +81,8 @@ def _shift(fold: Fold, operands: Operands, axis: int) -> Array | None:
 def has_few_classes(fold: Fold, operands: Operands, axis: int) -> bool:
     """Whether a few loops cover each row, whose classes are on `axis`."""
     logits = operands.wide["logits"]
-    # Wider types gain from longer rows only on some chips, and a label has a quick shortcut.
-    most = MOST_CLASSES if logits.itemsize == 2 and fold.at_label is None else MOST_TERMS
+    # From two whole vectors on, a wider type gains only on some chips, and a label has a shortcut.
+    most = MOST_CLASSES if logits.itemsize == 2 and fold.at_label is None else 2 * LANES - 1
     if (width := logits.shape[axis]) > most:
         return False
     shift = jax.eval_shape(partial(_shift, fold, operands, axis))
