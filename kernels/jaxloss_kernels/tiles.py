@@ -101,6 +101,8 @@ class Shortcut(NamedTuple):
     terms: Callable[[Tile, Any], Sums]
     holds: Callable[[Summary, Row], Array]  # for each row, whether the result can stand
     shift: str | None = None  # the term of `at_label` that stands in for the peak
+    # The write that follows, with no select. It can stand in rows whose first value is finite.
+    values: Callable[[Tile, Sums], Array] | None = None
 
 
 class Fold(NamedTuple):

@@ -136,6 +136,14 @@ def test_an_absent_class_may_have_any_cotangent(name, classes):
     assert_close(jax.vjp(getattr(jaxloss, name), x)[1](cotangent)[0], expected)
 
 
+def test_an_absent_class_may_have_the_largest_cotangent_beside_large_ones():
+    x, cotangent = normal(0, (ROWS, 40)), uniform(1, (ROWS, 40)) * np.float32(-1e37)
+    x[:, 3], cotangent[:, 3] = -np.inf, np.finfo(np.float32).max
+    found = jax.vjp(jaxloss.softmax, x)[1](cotangent)[0]
+    assert_close(found * 1e-37, expect("softmax", x=x)[1](np.float64(cotangent) * 1e-37)["x"])
+    assert not found[:, 3].any()
+
+
 def test_a_head_of_one_chunk_on_each_shard():
     inputs, layout = head_inputs((2, 2048), 16, ignored=0.2), jaxloss.MeshLayout("data", "model")
     split = jaxloss.parallelize(jaxloss.linear_cross_entropy, make_mesh(data=2, model=2), layout)

@@ -89,7 +89,15 @@ def backward(logarithmic: bool, dtype: DTypeLike) -> tuple[Fold, Prepare, Write]
         share = is_present(output, tile.math) if logarithmic else output
         return {"pull": widened(tile, "cotangent") * share}
 
-    shortcut = Shortcut(unguarded_terms, lambda summary, _: jnp.isfinite(summary.sums["pull"]))
+    def unguarded_gradient(tile: Tile, sums: Sums) -> Array:
+        # Halving is exact, and keeps an absent class's huge cotangent from overflowing.
+        return (2 * normalized(tile)) * (0.5 * widened(tile, "cotangent") - 0.5 * sums["pull"])
+
+    shortcut = Shortcut(
+        unguarded_terms,
+        lambda summary, _: jnp.isfinite(summary.sums["pull"]),
+        values=None if logarithmic else unguarded_gradient,
+    )
 
     def prepare(summary: Summary, row: Row, math: Math) -> Row:
         return {**row, **summary.sums}

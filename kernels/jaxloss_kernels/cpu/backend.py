@@ -52,6 +52,8 @@ FEWEST_FOR_SHORTCUTS = 2**16
 SHORT_ROW, SHORTEST_ROW = 32, 16
 # A chain of passes is slow to start on each row, which a narrower one does not pay for.
 NARROWEST_CHAIN = 16
+# Up to this width, a shortcut and its write are quicker as one chain.
+WIDEST_CHAINED_SHORTCUT = 512
 # Beyond this size, what a quicker form stores costs more in fresh memory than it saves.
 MOST_STORED_LOGITS = 6 * 2**20
 
@@ -80,7 +82,7 @@ class CpuBackend(XlaBackend):
         operands = self._masked_once(operands)
         if fold.shortcut is None or not self.whole_rows or logits.size < FEWEST_FOR_SHORTCUTS:
             return self._reduce(fold, operands)
-        terms, holds, stand_in = fold.shortcut
+        terms, holds, stand_in, _ = fold.shortcut
         shift = None if stand_in is None else self.label_terms(fold, operands)[stand_in]
         attempt = self._reduce(Fold(fold.name, terms), operands, shift)
         return _unless(holds(attempt, operands.row), attempt, lambda: self._reduce(fold, operands))
@@ -121,6 +123,9 @@ class CpuBackend(XlaBackend):
     ) -> tuple[Summary, Array]:
         """With no select and no barrier, XLA chains the passes while a row is in the cache."""
         logits = operands.wide["logits"]
+        if self._chains_shortcut(fold, write, operands):
+            # As a second result, the summary would break the chain. Unless read, it is dropped.
+            return self.fold(fold, operands), self._chained_shortcut(fold, prepare, write, operands)
         if not self.fuses(write, logits):
             return super().fold_and_write(fold, prepare, write, operands)
         assert fold.peak is not None
@@ -136,6 +141,31 @@ class CpuBackend(XlaBackend):
         summary = Summary(shift, sums)
         values = write.from_summary(tile, jax.tree.map(partial(per_row, axis=self.axis), summary))
         return summary, jnp.moveaxis(values.astype(write.dtype), self.axis, -1)
+
+    def _chains_shortcut(self, fold: Fold, write: Write, operands: Operands) -> bool:
+        logits = operands.wide["logits"]
+        if fold.shortcut is None or fold.shortcut.values is None or _is_small(logits):
+            return False
+        suits = self.whole_rows and self._rows_are_contiguous and write.dtype == jnp.float32
+        fits = SHORT_ROW < logits.shape[-1] <= WIDEST_CHAINED_SHORTCUT
+        return suits and fits and logits.size >= FEWEST_FOR_SHORTCUTS
+
+    def _chained_shortcut(
+        self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
+    ) -> Array:
+        assert fold.shortcut is not None
+        assert fold.shortcut.values is not None
+        tile = whole_tile(operands, Math())
+        sums = {
+            name: x.sum(-1, keepdims=True) for name, x in fold.shortcut.terms(tile, None).items()
+        }
+        attempt = fold.shortcut.values(tile, sums)
+
+        def redo() -> Array:
+            row = prepare(self._reduce(fold, operands), operands.row, self.math)
+            return XlaBackend.write(self, write, operands._replace(row=row))
+
+        return _unless(jnp.isfinite(attempt[..., :1]), attempt, redo)
 
     def _masked_once(self, operands: Operands) -> Operands:
         """A mask takes a select, so it is applied once for all reductions, in the stored type."""
