@@ -32,6 +32,7 @@ from jaxloss_kernels.tiles import (
     Math,
     Operands,
     Prepare,
+    Shortcut,
     Summary,
     Sums,
     Tile,
@@ -80,12 +81,17 @@ class CpuBackend(XlaBackend):
             loops = partial(unrolled.over_few_classes, fold, axis=self.axis)
             return blocks.by_rows(loops, operands) if self._rows_are_contiguous else loops(operands)
         operands = self._masked_once(operands)
-        if fold.shortcut is None or not self.whole_rows or logits.size < FEWEST_FOR_SHORTCUTS:
+        if (shortcut := self._shortcut(fold, logits)) is None:
             return self._reduce(fold, operands)
-        terms, holds, stand_in, _ = fold.shortcut
+        terms, holds, stand_in, _ = shortcut
         shift = None if stand_in is None else self.label_terms(fold, operands)[stand_in]
         attempt = self._reduce(Fold(fold.name, terms), operands, shift)
         return _unless(holds(attempt, operands.row), attempt, lambda: self._reduce(fold, operands))
+
+    def _shortcut(self, fold: Fold, logits: Array) -> Shortcut | None:
+        """The fold's, where it may be taken and pays."""
+        pays = not _is_small(logits) and logits.size >= FEWEST_FOR_SHORTCUTS
+        return fold.shortcut if self.whole_rows and pays else None
 
     def write(self, write: Write, operands: Operands) -> Array:
         logits = operands.wide["logits"]
@@ -123,9 +129,9 @@ class CpuBackend(XlaBackend):
     ) -> tuple[Summary, Array]:
         """With no select and no barrier, XLA chains the passes while a row is in the cache."""
         logits = operands.wide["logits"]
-        if self._chains_shortcut(fold, write, operands):
+        if (chained := self._chained_shortcut(fold, prepare, write, operands)) is not None:
             # As a second result, the summary would break the chain. Unless read, it is dropped.
-            return self.fold(fold, operands), self._chained_shortcut(fold, prepare, write, operands)
+            return self.fold(fold, operands), chained
         if not self.fuses(write, logits):
             return super().fold_and_write(fold, prepare, write, operands)
         assert fold.peak is not None
@@ -142,24 +148,20 @@ class CpuBackend(XlaBackend):
         values = write.from_summary(tile, jax.tree.map(partial(per_row, axis=self.axis), summary))
         return summary, jnp.moveaxis(values.astype(write.dtype), self.axis, -1)
 
-    def _chains_shortcut(self, fold: Fold, write: Write, operands: Operands) -> bool:
-        logits = operands.wide["logits"]
-        if fold.shortcut is None or fold.shortcut.values is None or _is_small(logits):
-            return False
-        suits = self.whole_rows and self._rows_are_contiguous and write.dtype == jnp.float32
-        fits = SHORT_ROW < logits.shape[-1] <= WIDEST_CHAINED_SHORTCUT
-        return suits and fits and logits.size >= FEWEST_FOR_SHORTCUTS
-
     def _chained_shortcut(
         self, fold: Fold, prepare: Prepare, write: Write, operands: Operands
-    ) -> Array:
-        assert fold.shortcut is not None
-        assert fold.shortcut.values is not None
+    ) -> Array | None:
+        """The write's result, where a chain from the fold's shortcut is the quicker way to it."""
+        logits = operands.wide["logits"]
+        shortcut = self._shortcut(fold, logits)
+        if shortcut is None or shortcut.values is None:
+            return None
+        fits = SHORT_ROW < logits.shape[-1] <= WIDEST_CHAINED_SHORTCUT
+        if not (fits and self._rows_are_contiguous and write.dtype == jnp.float32):
+            return None
         tile = whole_tile(operands, Math())
-        sums = {
-            name: x.sum(-1, keepdims=True) for name, x in fold.shortcut.terms(tile, None).items()
-        }
-        attempt = fold.shortcut.values(tile, sums)
+        sums = {name: x.sum(-1, keepdims=True) for name, x in shortcut.terms(tile, None).items()}
+        attempt = shortcut.values(tile, sums)
 
         def redo() -> Array:
             row = prepare(self._reduce(fold, operands), operands.row, self.math)
